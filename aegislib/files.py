@@ -1,0 +1,59 @@
+"""Writing files safely: a crash leaves the old one whole, and text stays text."""
+
+import hashlib
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path beside `path`. It takes the place of `path` only if the block succeeds."""
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{uuid.uuid4().hex[:12]}-{target.name}")
+    try:
+        yield scratch
+        with scratch.open("rb+") as written:
+            os.fsync(written.fileno())
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_atomically(path: PathLike, content: bytes | str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def same_file(a: PathLike, b: PathLike) -> bool:
+    return Path(a).exists() and Path(b).exists() and Path(a).samefile(b)
+
+
+def as_text(cells: "pd.Series") -> "pd.Series":
+    """Cells for a CSV file. An apostrophe goes before any that a spreadsheet would run as a formula."""
+    cells = cells.astype("Int64") if cells.dtype.kind == "f" and (cells.dropna() % 1 == 0).all() else cells
+    text = cells.astype("str")
+    risky = text.str.match(r"\s*[=+@-]|[\t\r]", na=False)
+    if not risky.any():
+        return text
+    return text.mask(risky & ~text.str.fullmatch(r"[-+]?\d*\.?\d*", na=False), "'" + text)
+
+
+def file_digest(path: PathLike, algorithm: str = "sha256") -> str:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
+
+
+def shipped(folder: str) -> Path:
+    """`notebooks` or `results`: inside the package once installed from a wheel, and beside it in a checkout."""
+    package = Path(__file__).parent
+    return package / folder if (package / folder).is_dir() else package.parent / folder

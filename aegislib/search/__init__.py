@@ -1,0 +1,1 @@
+"""Ask/tell optimizers, batched over independent runs. Nothing here knows about security."""
