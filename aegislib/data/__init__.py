@@ -1,0 +1,1 @@
+"""From files to labelled, time-ordered records; splits; the traffic simulator."""

@@ -1,0 +1,187 @@
+"""Flow files and DataFrames of any known format, as one table with canonical column names."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from aegislib.data import cells
+from aegislib.data.formats import (
+    IDENTIFIERS,
+    LABELS,
+    METERS,
+    Dialect,
+    Layout,
+    Meter,
+    columns_of,
+    layout_of,
+    measured,
+    spelling,
+)
+from aegislib.data.tables import Table, blaming, open_tables
+from aegislib.errors import InputError
+from aegislib.files import PathLike
+
+MAX_ROWS = 50_000_000
+# The two files of the CTU-13 sample number their protocols alphabetically (docs/datasets.md gives the evidence).
+# Any other code is an unknown protocol, which the attacker may treat as TCP.
+PROTOCOL_CODES = {"discretized_scenario_11": {0: 1, 1: 6, 2: 17}, "discretized_scenario_12": {1: 1, 3: 6, 4: 17}}
+
+Flows: TypeAlias = pd.DataFrame | PathLike | Iterable[PathLike]
+
+
+def frame_layout(frame: pd.DataFrame, dialect: Dialect) -> Layout:
+    """The layout of a DataFrame, whether it came from `read_flows` or straight from a meter's file."""
+    header = tuple(map(str, frame.columns.tolist()))
+    written_by = list(frame["meter"].unique()) if "meter" in header else []
+    if len(written_by) > 1:
+        raise InputError(f"the rows come from different meters: {' and '.join(map(str, written_by))}")
+    return layout_of(header, dialect, written_by[0] if written_by and written_by[0] in METERS else None)
+
+
+def _table_layout(table: Table, dialect: Dialect) -> Layout:
+    if "meter" in table.header:  # saved from `read_flows`
+        for first in table.batches([table.header.index("meter")]):
+            if len(first) and first.iat[0, 0] in METERS:
+                return layout_of(table.header, dialect, first.iat[0, 0])
+    return layout_of(table.header, dialect)
+
+
+def read_measurement(column: pd.Series, name: str, meter: Meter, scale: float) -> np.ndarray:
+    """One column that a detector reads, as float64 in our units."""
+    if meter.format == "table":
+        return cells.numbers(column, name)
+    if name == "protocol":
+        return cells.protocols(column)
+    values = cells.numbers(column, name, whole=name.endswith(("packets", "bytes", "_flags")))
+    return values if scale == 1 else np.rint(values * scale)
+
+
+def _canonical(raw: pd.DataFrame, layout: Layout, source: str) -> pd.DataFrame:
+    """Name and convert the columns of `raw`, which are labelled by their position in the header."""
+    meter = layout.meter
+    found = {name: (raw[place], scale) for name, (place, scale) in layout.fields.items() if place in raw}
+    read = measured(meter, found)
+    frame = {name: column for name, (column, _) in found.items()}
+    frame |= {name: read_measurement(found[name][0], name, meter, found[name][1]) for name in read}
+    frame |= {name: cells.labels(found[name][0]) for name in LABELS if name in found}
+    if not layout.canonical and "protocol" in frame and hides_protocols(meter, frame.get("state")):
+        codebook = PROTOCOL_CODES.get(source.partition(".")[0], {})
+        frame["protocol"] = pd.Series(frame["protocol"]).map(codebook).to_numpy(float)
+    frame.setdefault("source", source)
+    return pd.DataFrame(frame | {"meter": meter.name}, raw.index)
+
+
+def hides_protocols(meter: Meter, states: pd.Series | None) -> bool:
+    """Argus never writes a state as a number. A file that does was label-encoded, its protocols included."""
+    return meter.format == "argus" and states is not None and bool(states.astype("str").str.strip().str.isdigit().all())
+
+
+def _sources(flows: Flows, dialect: Dialect) -> Iterator[tuple[Table, Layout]]:
+    if isinstance(flows, pd.DataFrame):
+        rows = pd.RangeIndex(1, len(flows) + 1)
+
+        def whole(positions: list[int]) -> Iterator[pd.DataFrame]:
+            raw = flows.take(positions, axis=1)
+            raw.columns, raw.index = pd.Index(positions), rows
+            yield raw
+
+        yield Table("", (), whole), frame_layout(flows, dialect)
+        return
+    paths = [flows] if isinstance(flows, str) or not isinstance(flows, Iterable) else flows
+    for table in open_tables(paths, dialect.known_keys()):
+        with blaming(table.name):
+            layout = _table_layout(table, dialect)
+        yield table, layout
+
+
+def column_names(flows: Flows, dialect: Dialect) -> list[str]:
+    """The canonical name of every column in any of the inputs, from their headers alone."""
+    return list(dict.fromkeys(name for _, layout in _sources(flows, dialect) for name in layout.fields))
+
+
+def flow_batches(
+    flows: Flows, dialect: Dialect, keep: Collection[str] | None = None, read: Collection[str] | None = None
+) -> Iterator[pd.DataFrame]:
+    """Canonical batches in input order, indexed by data row. Times and identifiers stay as written.
+
+    keep: the columns wanted beside the measured ones. None keeps them all.
+    read: the measured columns that are wanted. None reads them all.
+    """
+    for table, layout in _sources(flows, dialect):
+        wanted = set(layout.fields if keep is None else keep) | {"source"}
+        wanted |= set(measured(layout.meter, layout.fields) if read is None else read)
+        wanted |= {"state"} if layout.meter.format == "argus" else set()
+        positions = sorted({place for name, (place, _) in layout.fields.items() if name in wanted}) or [0]
+        with blaming(table.name):
+            for raw in table.batches(positions):
+                yield _canonical(raw, layout, table.name)
+
+
+def gather_flows(
+    flows: Flows,
+    dialect: Dialect,
+    keep: Collection[str] | None = None,
+    read: Collection[str] | None = None,
+    *,
+    parse_times: bool = True,
+    dates: str | None = None,
+) -> pd.DataFrame:
+    """All of `flow_batches` in one table."""
+    batches: list[pd.DataFrame] = []
+    rows = 0
+    for batch in filter(len, flow_batches(flows, dialect, keep, read)):
+        first = (batches or [batch])[0].iloc[0]
+        if batch["meter"].iat[0] != first["meter"]:
+            raise InputError(
+                f"{first['source']} comes from the {first['meter']} meter and {batch['source'].iat[0]} from "
+                f"{batch['meter'].iat[0]}; their values are not interchangeable"
+            )
+        batches.append(batch)
+        if (rows := rows + len(batch)) > MAX_ROWS:
+            raise InputError(f"the input is past the limit of {MAX_ROWS:,} rows: take a sample")
+    if not batches:
+        raise InputError("the input has a header but no rows")
+    table = pd.concat(batches)
+    # A measurement that some file lacks would read as zero there, and give that file's rows away.
+    for name in measured(meter_of(table), table.columns):
+        if lacking := next((batch["source"].iat[0] for batch in batches if name not in batch), None):
+            if name != "protocol":
+                raise InputError(
+                    f"{lacking} lacks the column {spelling(meter_of(table), name)}, which other files have"
+                )
+            del table[name]
+    if parse_times and "timestamp" in table:
+        original = meter_of(table).name == "cicflowmeter-original"
+        numbered = table["timestamp"].set_axis(pd.RangeIndex(1, len(table) + 1))
+        table["timestamp"] = cells.times(numbered, dates, office_hours=original).to_numpy()
+    return table
+
+
+def meter_of(flows: pd.DataFrame) -> Meter:
+    return METERS[flows["meter"].iat[0]]
+
+
+def read_flows(
+    *paths: PathLike,
+    format: str | None = None,
+    columns: Mapping[str, str] | str | None = None,
+    label: str | None = None,
+    dates: str | None = None,
+) -> pd.DataFrame:
+    """Read flow files, folders or zip archives into one table: a row per flow, in input order.
+
+    Columns get their canonical names (docs/formats.md), durations are in microseconds, and two columns are
+    added: `source`, the file's name, and `meter`. Blank rows and repeats of the header are not flows. Infinite,
+    missing and negative values are kept as they are.
+    """
+    flows = gather_flows(paths, Dialect.of(format, columns, label), dates=dates).reset_index(drop=True)
+    meter = meter_of(flows)
+    scales = {column.name: column.scale for column in columns_of(meter)}
+    text = {*LABELS, "meter", "source", *IDENTIFIERS} - {"id", "src_port", "dst_port"}
+    for name in [name for name in flows if name in scales and name not in text and flows[name].dtype == "str"]:
+        with suppress(InputError):  # a column of words, which no detector reads
+            flows[name] = cells.numbers(flows[name], name)
+    return flows
