@@ -1,0 +1,79 @@
+"""The bank for class thresholds: each input's worst margin towards every other class.
+
+A prediction argmax(z - t) is safe exactly when every worst z_c - z_y is under t_c - t_y. Those margins do not
+depend on t, so one table scores any number of candidates.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from aegislib.attacks.pgd import (
+    Ball,
+    Model,
+    aimed_at,
+    batches,
+    checked_logits,
+    climb,
+    evaluating,
+    random_start,
+    refuse_masked,
+)
+
+
+def class_margins(logits: Tensor, y: Tensor) -> Tensor:
+    """z_c - z_y, (n, classes); -inf for the true class, and +inf where a logit is NaN."""
+    margins = logits - logits.gather(1, y[:, None])
+    return margins.masked_fill(margins.isnan(), math.inf).scatter(1, y[:, None], -math.inf)
+
+
+def shortfall(margins: Tensor, y: Tensor, thresholds: Tensor) -> Tensor:
+    """The worst margin under each candidate: thresholds (..., classes) -> (..., n). Negative is safe."""
+    worst = margins[:, 0] - thresholds[..., :1]
+    for rival in range(1, margins.shape[1]):  # class by class, which keeps the work in cache
+        torch.maximum(worst, margins[:, rival] - thresholds[..., rival, None], out=worst)
+    return worst + thresholds.index_select(-1, y)
+
+
+def share_safe(margins: Tensor, y: Tensor, thresholds: Tensor) -> Tensor:
+    """Accuracy on a table of margins: thresholds (..., classes) -> (...)."""
+    return (shortfall(margins, y, thresholds) < 0).sum(-1) / len(y)
+
+
+class MarginBank:
+    """clean, worst: (n, classes). Every entry of `worst` was reached by a real input in the ball."""
+
+    def __init__(self, model: Model, x: Tensor, y: Tensor, ball: Ball, seed: int = 0) -> None:
+        logits = checked_logits(model, x, y, ball)
+        self.model, self.x, self.y, self.ball = model, x.detach(), y.long(), ball
+        self.clean = class_margins(logits, self.y)
+        self.worst = self.clean.clone()
+        self.sample_steps = 0
+        self._sighted = torch.zeros_like(self.y, dtype=torch.bool)
+        self._generator = torch.Generator(x.device).manual_seed(seed)
+
+    def fill(self, steps: int) -> "MarginBank":
+        """Attack every input towards every other class."""
+        rows, targets = (self.clean > -math.inf).nonzero().unbind(1)
+        self._attack(rows, targets, steps)
+        refuse_masked(~self._sighted & (self.worst.amax(1) < 0) & (self.ball.eps > 0))
+        return self
+
+    def challenge(self, thresholds: Tensor, steps: int, rivals: int) -> int:
+        """Attack the inputs that look safe under `thresholds`, each towards its closest rivals; count the falls."""
+        safe = (shortfall(self.worst, self.y, thresholds) < 0).nonzero()[:, 0]
+        closest = (self.worst[safe] - thresholds).topk(min(rivals, len(thresholds) - 1)).indices
+        self._attack(safe.repeat_interleave(closest.shape[1]), closest.flatten(), steps)
+        return int((shortfall(self.worst[safe], self.y[safe], thresholds) >= 0).sum())
+
+    def _attack(self, rows: Tensor, targets: Tensor, steps: int) -> None:
+        with evaluating(self.model):
+            for batch in batches(self.x, len(rows)):
+                x, y = self.x[rows[batch]], self.y[rows[batch]]
+                offsets, start = aimed_at(targets[batch], y, self.clean.shape[1]), random_start(x, self._generator)
+                _, logits, sighted = climb(self.model, x, y, offsets, self.ball, steps=steps, start=start)
+                found = class_margins(logits, y).to(self.worst)
+                self.worst.scatter_reduce_(0, rows[batch, None].expand_as(found), found, "amax")
+                self._sighted[rows[batch][sighted]] = True
+        self.sample_steps += len(rows) * steps

@@ -1,0 +1,54 @@
+"""The AAPO paper's own scoring: a fresh PGD for every candidate, on a fresh batch every generation."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from aegislib.attacks.pgd import Ball, Model, batches, climb, evaluating, random_start
+from aegislib.errors import InputError
+
+
+@dataclass
+class PerCandidateLoss:
+    """An objective for `minimize`: thresholds (runs, n, classes) -> attacked cross-entropy (runs, n).
+
+    Each call draws one batch and one set of random starts a run, which all of that run's candidates share.
+    aggregate: "mean" over restarts, as in the paper, or "worst" restart for each input.
+    sample_steps: the gradient steps taken so far, counted per input.
+    """
+
+    model: Model
+    x: Tensor
+    y: Tensor
+    eps: float
+    batch: int = 64
+    restarts: int = 10
+    steps: int = 100
+    aggregate: str = "mean"
+    seed: int = 0
+    sample_steps: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        if self.aggregate not in ("mean", "worst"):
+            raise InputError(f"aggregate must be mean or worst, not {self.aggregate!r}")
+        self._generator = torch.Generator(self.x.device).manual_seed(self.seed)
+
+    def __call__(self, thresholds: Tensor) -> Tensor:
+        runs, n, _ = thresholds.shape
+        device, steps = self.x.device, self.steps if self.eps else 0
+        drawn = torch.rand(runs, len(self.x), generator=self._generator, device=device).argsort(1)[:, : self.batch]
+        starts = torch.stack([random_start(self.x[drawn], self._generator) for _ in range(self.restarts)], 2)
+        shape = (runs, n, drawn.shape[1], self.restarts)
+        attacks = torch.arange(torch.Size(shape).numel(), device=device)
+        losses = []
+        with evaluating(self.model):
+            for part in batches(self.x, len(attacks)):
+                run, candidate, row, restart = torch.unravel_index(attacks[part], shape)
+                x, y, offsets = self.x[drawn[run, row]], self.y[drawn[run, row]], -thresholds[run, candidate]
+                start = starts[run, row, restart]
+                _, logits, _ = climb(self.model, x, y, offsets, Ball(self.eps), steps=steps, start=start)
+                losses.append(torch.nn.functional.cross_entropy(logits + offsets, y, reduction="none"))
+        self.sample_steps += len(attacks) * steps
+        loss = torch.cat(losses).view(shape)
+        return (loss.mean(3) if self.aggregate == "mean" else loss.amax(3)).mean(2)

@@ -1,0 +1,1 @@
+"""Base detectors, their training, and the decision layers on top of them."""

@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import aegislib
+from aegislib.data.formats import column_tables
+from aegislib.data.mnist import load_digits
+from aegislib.models.training import train_digits
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without a CUDA device the `gpu` tests are deselected, so that only real-data tests ever skip."""
+    if not torch.cuda.is_available():
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("AEGIS_DATA"):
+        pytest.skip("AEGIS_DATA is not set")
+    return Path(os.environ["AEGIS_DATA"])
+
+
+@pytest.fixture(scope="session")
+def digits():
+    return load_digits("mnist-5k")
+
+
+@pytest.fixture(scope="session")
+def network(digits):
+    return train_digits(digits.train, epochs=6)
+
+
+@pytest.fixture(scope="session")
+def flows():
+    return aegislib.simulate_flows(3000)
+
+
+@pytest.fixture(scope="session")
+def as_written(flows):
+    """The simulated flows under the corrected CICFlowMeter's own column names."""
+    names = {column.name: column.spellings[0] for column in column_tables()["cicflowmeter"]}
+    return flows.drop(columns=["source", "meter"]).rename(columns=names)
+
+
+@pytest.fixture(scope="session")
+def policy(flows):
+    return aegislib.tune(flows, queries=200)
