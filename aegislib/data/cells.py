@@ -1,6 +1,7 @@
 """Cells as people write them, to numbers, protocols, times and labels. A Series' index gives its row numbers."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -61,25 +62,27 @@ def _by_value(cells: pd.Series, convert: Callable[[str], object]) -> pd.Series:
     return converted.take(codes).set_axis(cells.index)
 
 
+def _tidy(cell: str) -> str:
+    """The dash in CICIDS2017's "Web Attack" labels comes in four spellings, and 1 may come as 1.0."""
+    cell = re.sub(r"\\x96|[\x96\ufffd–]", "-", unicodedata.normalize("NFKC", cell).replace("\0", ""))
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(cell.split()).rstrip("."))
+
+
 def protocols(cells: pd.Series) -> np.ndarray:
     """IANA numbers from numbers or names. An unlisted name is 255, and an empty cell NaN."""
 
-    def number(cell: str) -> float:
-        if re.fullmatch(r"\d+([.,]0*)?", cell):
-            return float(cell.replace(",", "."))
-        return np.nan if cell.lower() in MISSING else PROTOCOLS.get(cell.lower(), OTHER_PROTOCOL)
+    def as_number(cell: str) -> str:
+        name = _tidy(cell).lower()
+        is_name = (
+            re.fullmatch(r"\d?[a-z][a-z\d/+._-]*", name) and name not in MISSING and not re.match(r"\de[-+\d]", name)
+        )
+        return str(PROTOCOLS.get(name, OTHER_PROTOCOL)) if is_name else name
 
-    return numbers(cells if cells.dtype.kind in "iuf" else _by_value(cells, number), "protocol")
+    return numbers(cells if cells.dtype.kind in "iuf" else _by_value(cells, as_number), "protocol", whole=True)
 
 
 def labels(cells: pd.Series) -> pd.Series:
-    """Tidy text. The dash in CICIDS2017's "Web Attack" labels comes in four spellings, and 1 may come as 1.0."""
-
-    def tidy(cell: str) -> str:
-        cell = re.sub(r"\\x96|[\x96\ufffd–]", "-", cell)
-        return re.sub(r"^(\d+)[.,]0*$", r"\1", " ".join(cell.split()))
-
-    return _by_value(cells, tidy).astype("str")
+    return _by_value(cells, _tidy).astype("str")
 
 
 def times(cells: pd.Series, dates: str | None = None, *, office_hours: bool = False) -> pd.Series:

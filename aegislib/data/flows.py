@@ -55,7 +55,9 @@ def read_measurement(column: pd.Series, name: str, meter: Meter, scale: float) -
         return cells.numbers(column, name)
     if name == "protocol":
         return cells.protocols(column)
-    values = cells.numbers(column, name, whole=name.endswith(("packets", "bytes", "_flags")))
+    values = cells.numbers(
+        column, name, whole=name.endswith(("packets", "bytes", "_flags", "length_max", "length_min"))
+    )
     return values if scale == 1 else np.rint(values * scale)
 
 
@@ -88,7 +90,8 @@ def _sources(flows: Flows, dialect: Dialect) -> Iterator[tuple[Table, Layout]]:
             raw.columns, raw.index = pd.Index(positions), rows
             yield raw
 
-        yield Table("", (), whole), frame_layout(flows, dialect)
+        if len(flows):
+            yield Table("", (), whole), frame_layout(flows, dialect)
         return
     paths = [flows] if isinstance(flows, str) or not isinstance(flows, Iterable) else flows
     for table in open_tables(paths, dialect.known_keys()):

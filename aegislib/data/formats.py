@@ -217,8 +217,6 @@ def layout_of(header: tuple[str, ...], dialect: Dialect, written_by: str | None 
         columns += [Column(name, "left out", (name,), 1.0, "") for name in IDENTIFIERS if name != "protocol"]
 
     fields = _match(header, columns)
-    if written_by is not None and "label" not in fields and "label" in header:
-        fields["label"] = (header.index("label"), 1.0)
     for column in columns if dialect.columns and written_by is None else []:
         if column.name not in fields and column.role != "left out":
             raise InputError(f"the mapping names the column {column.spellings[0]!r}, which the file lacks")

@@ -28,6 +28,12 @@ def _listed(names: pd.Index) -> str:
     return ", ".join(repr(name[:40]) for name in names[:8]) + (", ..." if len(names) > 8 else "")
 
 
+def require_label(flows: pd.DataFrame, label: str | None) -> None:
+    """A label column that was asked for by name must be there."""
+    if label is not None and "label" not in flows:
+        raise InputError(f"there is no column {label!r} to take labels from")
+
+
 def file_stems(flows: pd.DataFrame) -> pd.Series:
     """Each row's file name, without its endings."""
     stems = {name: Path(re.sub(r"(?i)\.(gz|bz2|xz)$", "", name)).stem for name in flows["source"].unique()}

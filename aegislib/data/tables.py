@@ -29,7 +29,7 @@ from aegislib.files import PathLike
 MAX_COLUMNS = 2_000
 HEAD_BYTES = 1 << 20  # the header and the first row lie within this many bytes
 HEAD_LINES = 100
-BATCH_BYTES = 16 << 20
+BATCH_BYTES = 8 << 20
 BATCH_ROWS = 65_536
 UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 TABLE_SUFFIXES = {".csv", ".tsv", ".binetflow", ".log", ".labeled", ".parquet", ".zip", *UNPACKERS}
@@ -155,15 +155,16 @@ def _text_table(name: str, opener: Callable[[], IO[bytes]], known: set[str]) -> 
             ragged.append(row)
             return "error"
 
-        def is_data(batch: pa.RecordBatch) -> Any:
-            """False on a blank row and on a repeat of the header. Most batches are cleared by one column."""
+        def data_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
+            """Trimmed, and without blank rows or repeats of the header. One column clears most batches."""
+            batch = pa.record_batch([pc.ascii_trim_whitespace(cells) for cells in batch.columns], batch.schema.names)
             filler = pa.scalar(True)
             for position, cells in zip(positions, batch.columns, strict=True):
                 spelt = pa.array(["", header[position].strip()])
-                filler = pc.and_(filler, pc.is_in(pc.utf8_trim_whitespace(cells), spelt))
+                filler = pc.and_(filler, pc.is_in(cells, spelt))
                 if not pc.any(filler).as_py():
-                    break
-            return pc.invert(filler)
+                    return batch
+            return batch.filter(pc.invert(filler))
 
         names = [str(position) for position in range(len(header))]
         wanted = [names[position] for position in positions]
@@ -180,7 +181,7 @@ def _text_table(name: str, opener: Callable[[], IO[bytes]], known: set[str]) -> 
                     ),
                     pyarrow.csv.ConvertOptions(include_columns=wanted, column_types=dict.fromkeys(wanted, pa.string())),
                 )
-                yield from _numbered((batch.filter(is_data(batch)) for batch in reader), positions)
+                yield from _numbered(map(data_rows, reader), positions)
             except pa.ArrowInvalid:
                 if not ragged:
                     raise

@@ -1,5 +1,6 @@
 """Adversarial-Aware Population Optimization: the paper's Algorithm 1 and sections 4.2 and 4.3."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -50,12 +51,14 @@ def aapo(
     levy_scale: float = 0.05,
     patience: int | None = 25,
     operators: Sequence[str] = OPERATORS,
+    migrate_every: int | None = None,
 ) -> Optimizer:
     """Each candidate tries one operator a generation, drawn by credit, and keeps the trial if it is better.
 
     noisy: the objective redraws its batch and random starts on every call. Incumbents are then asked
         again with their trials, so that both meet the same draws; those evaluations count.
     patience: a run stops after this many generations with both diversities collapsed. None never stops.
+    migrate_every: make the runs islands in a ring. This often, each one's best replaces the next one's worst.
     """
     if not operators or not set(operators) <= set(OPERATORS):
         raise InputError(f"operators must be some of {', '.join(OPERATORS)}, not {operators!r}")
@@ -68,7 +71,11 @@ def aapo(
     collapsed_for = torch.zeros_like(problem.spent)
     running = torch.ones_like(problem.spent, dtype=torch.bool)
 
-    while True:
+    for generation in itertools.count(1):
+        if migrate_every and generation % migrate_every == 0:
+            migrant, its_fitness = (each.roll(1, 0) for each in op.best_of(x, fitness))
+            worst = torch.nn.functional.one_hot(fitness.argmax(1), n).bool()
+            x, fitness = op.replace_where(worst, migrant, its_fitness, x, fitness)
         # A measure that starts at zero has nothing to lose, and counts as collapsed.
         diversity_left = torch.where(first_diversity > 0, diversity(problem, x) / first_diversity, 0)
         collapsed_for = (collapsed_for + 1) * (diversity_left < COLLAPSED).all(1)

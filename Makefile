@@ -1,0 +1,32 @@
+# Each target creates .venv when it is missing. Set PYTHON to choose the interpreter (3.11 or later).
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: reproduce test peers notebooks
+
+reproduce: .venv/installed
+	$(BIN)/aegis reproduce
+
+test: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+	$(BIN)/pytest --nbval notebooks
+
+# The libraries that the standard profile checks and times us against.
+# torchattacks pins an old requests and asks for torchvision, and needs neither.
+peers: .venv/installed
+	$(BIN)/pip install --constraint requirements.txt --editable ".[peers]"
+	$(BIN)/pip install --no-deps torchattacks==3.5.1
+
+# Refresh the committed notebooks' outputs, and figures/, from results/.
+notebooks: .venv/installed
+	$(BIN)/aegis figures .
+	cp executed/*.ipynb notebooks/
+
+.venv/installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --requirement requirements.txt
+	$(BIN)/pip install --no-deps --editable .
+	touch $@

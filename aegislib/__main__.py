@@ -1,0 +1,5 @@
+import sys
+
+from aegislib.cli import main
+
+sys.exit(main())

@@ -1,0 +1,110 @@
+"""The `aegis` command's arguments. Exit status: 0 done, 2 bad input, 1 anything else."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from aegislib import __version__, commands
+from aegislib.errors import InputError
+
+OPTIONS: dict[str, dict[str, Any]] = {
+    "--profile": {
+        "choices": ["quick", "standard", "paper"],
+        "default": "quick",
+        "help": "the study's size (default quick)",
+    },
+    "--only": {"metavar": "10,11", "help": "run just these notebooks"},
+    "--data": {"metavar": "DIR", "help": "the folder of public datasets (default $AEGIS_DATA, or ./data)"},
+    "--jobs": {"type": int, "default": 0, "metavar": "N", "help": "worker processes (default: one a core)"},
+    "--scheduler": {"default": "", "metavar": "ADDRESS", "help": "run the sweeps on this Dask scheduler"},
+    "--force": {"action": "store_true", "help": "compute again what is already stored"},
+    "--max-fpr": {
+        "type": float,
+        "metavar": "RATE",
+        "help": "the cap on the false-positive rate (tune's default: 0.01)",
+    },
+    "--pad": {
+        "type": int,
+        "metavar": "BYTES",
+        "help": "padding that a sender may add to each packet (tune's default: 250)",
+    },
+    "--packets": {"type": int, "metavar": "N", "help": "packets that a sender may append (tune's default: 10)"},
+    "--delay": {"type": float, "metavar": "SECONDS", "help": "delay that a sender may add (tune's default: 5)"},
+    "--eps": {"type": float, "help": "attack with a box of this share of each feature's range, in place of edits"},
+    "--label": {
+        "metavar": "COLUMN",
+        "help": "the label column (default Label; without one, file names are the labels)",
+    },
+    "--benign": {
+        "metavar": "PATTERN",
+        "help": "a regular expression for benign labels (default: benign, normal, 0, false)",
+    },
+    "--ignore": {"metavar": "PATTERN", "help": "a regular expression for labels to leave out"},
+    "--format": {
+        "metavar": "NAME",
+        "help": "the meter, if the header does not tell; `table` for numbers that are not flows",
+    },
+    "--columns": {"metavar": "MAPPING", "help": "map another flow table: duration=dur:ms,fwd_packets=...,counts=ip"},
+    "--dates": {"choices": ["day-first", "month-first"], "help": "how to read 03/07/2017"},
+    "--queries": {"type": int, "metavar": "N", "help": "the evaluation attacker's queries a flow (default 2048)"},
+    "--seed": {"type": int, "help": "moves the split, the training and the attackers (default 0)"},
+}
+LABELLING, BUDGET = "--label --benign --ignore", "--pad --packets --delay"
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        "aegis", description="Measure how much of a detector's recall survives an adaptive attacker, and get it back."
+    )
+    top.add_argument("--version", action="version", version=f"aegislib {__version__}")
+    verbs = top.add_subparsers(required=True, metavar="COMMAND")
+
+    def verb(command: Any, options: str = "", *, policy: bool = False, flows: str = "") -> argparse.ArgumentParser:
+        each = verbs.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
+        each.set_defaults(command=command)
+        if policy:
+            each.add_argument("folder", metavar="DIR", help="the folder that `aegis tune` wrote")
+        if flows:
+            each.add_argument(
+                "flows", metavar=flows, nargs="+", help="CSV (compressed or not) or Parquet files, or folders of them"
+            )
+        for option in options.split():
+            each.add_argument(option, **OPTIONS[option])
+        return each
+
+    tune = verb(
+        commands.tune,
+        f"--max-fpr {BUDGET} --eps {LABELLING} --format --columns --dates --queries --seed",
+        flows="FLOWS",
+    )
+    tune.add_argument("--out", required=True, metavar="DIR", help="where the policy, report.html and metrics.json go")
+    score = verb(commands.score, policy=True, flows="FLOWS")
+    score.add_argument("--out", required=True, metavar="FILE", help="the CSV to write, with a row for each flow")
+    evaluate = verb(commands.evaluate, f"{BUDGET} {LABELLING} --queries --seed", policy=True, flows="FLOWS")
+    evaluate.add_argument("--out", metavar="FILE", help="also write every figure here, as JSON")
+    verb(commands.calibrate, f"--max-fpr {LABELLING}", policy=True, flows="BENIGN")
+
+    reproduce = verb(commands.reproduce, "--profile --only --data --jobs --scheduler --force")
+    reproduce.add_argument("--out", metavar="DIR", help="where results and figures go (default runs/PROFILE)")
+    figures = verb(commands.figures, "--only")
+    figures.add_argument(
+        "folder", metavar="DIR", nargs="?", help="a run's folder (default: the committed results, into runs/committed)"
+    )
+    verb(commands.verify).add_argument("folder", metavar="DIR", help="the folder that `aegis reproduce` wrote")
+    data = verb(commands.data, "--data")
+    data.add_argument("action", choices=["list", "fetch", "verify"])
+    data.add_argument("name", metavar="NAME", nargs="?", help="one dataset (default: all but the two large ones)")
+    return top
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = {name: value for name, value in vars(parser().parse_args(arguments)).items() if value is not None}
+    try:
+        return given.pop("command")(**given) or 0
+    except (InputError, OSError) as error:
+        print("aegis:", *str(error).splitlines(), file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("aegis: interrupted", file=sys.stderr)
+        return 1

@@ -1,0 +1,161 @@
+"""What each `aegis` command does. Each imports what it needs, so that none waits for the others' libraries."""
+
+import json
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from aegislib.data import catalog
+from aegislib.errors import InputError
+from aegislib.files import same_file, shipped, write_atomically
+from aegislib.summary import percent, summary_text
+
+
+def _output(path: str, *, folder: bool) -> Path:
+    """Refuse at once a place that could not be written after the work."""
+    target = Path(path).expanduser()
+    nearest = next(each for each in (target, *target.resolve().parents) if each.exists())
+    wanted_folder = folder or nearest != target
+    if not (nearest.is_dir() if wanted_folder else nearest.is_file()):
+        raise InputError(f"cannot write to {path}: {nearest} is not a {'folder' if wanted_folder else 'regular file'}")
+    return target
+
+
+def _new_file(path: str, folder: str, flows: list[str]) -> Path:
+    from aegislib.data.tables import table_files
+
+    policy = [Path(folder), *(Path(folder) / name for name in ("policy.safetensors", "metrics.json", "report.html"))]
+    if any(same_file(path, other) for other in (*table_files(flows), *policy) if not other.is_dir()):
+        raise InputError(f"{path} is one of the inputs: choose another --out")
+    return _output(path, folder=False)
+
+
+def tune(flows: list[str], out: str, **options: Any) -> None:
+    """train, harden and calibrate a detector on labelled flows, and report what it withstands"""
+    from aegislib.study.notebooks import execute, notebook_paths
+
+    folder = _output(out, folder=True)
+    parameters = {"mode": "compute", "flows": flows, "policy_folder": str(folder), "options": options}
+    execute(notebook_paths("30")[0], folder / "tune.ipynb", parameters)
+    print(summary_text(json.loads((folder / "metrics.json").read_text(encoding="utf-8"))))
+    print(f"The {out} folder holds the policy, metrics.json and the report: {folder / 'report.html'}")
+
+
+def score(folder: str, flows: list[str], out: str) -> None:
+    """score flows with a saved policy"""
+    from aegislib.defence.alerts import write_alerts
+    from aegislib.defence.policy_file import load_policy
+
+    tally = write_alerts(load_policy(folder), flows, _new_file(out, folder, flows))
+    repaired = f"; {tally.repaired:,} had a missing, infinite or negative value replaced" if tally.repaired else ""
+    print(f"{tally.alerts:,} alerts among {tally.flows:,} flows are in {out}{repaired}")
+
+
+def evaluate(folder: str, flows: list[str], out: str | None = None, **options: Any) -> None:
+    """attack a saved policy on new labelled flows"""
+    from aegislib.defence import evaluation
+    from aegislib.defence.policy_file import load_policy
+
+    target = None if out is None else _new_file(out, folder, flows)
+    metrics = evaluation.evaluate(load_policy(folder), flows, **options)
+    print(summary_text(metrics))
+    for row in metrics.get("by_size", [])[1:]:
+        print(f"At {row['size']} times the budget, worst-case recall is {percent(row['worst_case_recall'])}.")
+    if target is not None:
+        write_atomically(target, json.dumps(metrics, indent=1) + "\n")
+
+
+def calibrate(folder: str, flows: list[str], **options: Any) -> None:
+    """reset a saved policy's threshold on your own benign traffic"""
+    from aegislib.defence import calibration
+    from aegislib.defence.policy_file import load_policy
+    from aegislib.study.report import save_with_report
+
+    target = _output(folder, folder=True)
+    old = load_policy(folder)
+    new = calibration.calibrate(old, flows, **options)
+    if "detector" in new.metrics:
+        save_with_report(new, target)
+    else:  # an exported blue champion, which has no report
+        new.save(target)
+    record = new.metrics["recalibration"]
+    print(
+        f"The threshold moved from {old.threshold:.6f} to {new.threshold:.6f}, for a cap of {percent(new.max_fpr)} on "
+        f"{record['benign_rows']:,} distinct benign rows of the {record['rows']['read']:,} read.\n"
+        f"{target / 'report.html'} lists the rows that set it. Run `aegis evaluate` for the recall at this threshold."
+    )
+
+
+def _run_notebooks(folder: Path, notebooks: list[Path], parameters: dict[str, Any]) -> None:
+    from aegislib.study.notebooks import execute
+
+    for notebook in notebooks:
+        started = time.perf_counter()
+        execute(notebook, folder / "executed" / notebook.name, parameters | {"out": str(folder)})
+        print(f"{notebook.stem}: {time.perf_counter() - started:.0f} s", flush=True)
+    print(
+        f"Figures and tables are in {folder / 'figures'}, raw results in {folder / 'results'}, "
+        f"and the notebooks as run in {folder / 'executed'}"
+    )
+
+
+def reproduce(profile: str, only: str | None = None, out: str | None = None, data: str = "", **sweep: Any) -> None:
+    """compute every result, table and figure of the study"""
+    from aegislib.study.notebooks import notebook_paths
+
+    folder = _output(out or f"runs/{profile}", folder=True)
+    _run_notebooks(folder, notebook_paths(only), {"profile": profile, "mode": "compute", "data": data, **sweep})
+
+
+def figures(folder: str | None = None, only: str | None = None) -> None:
+    """redraw every table and figure from stored results; needs no data"""
+    from aegislib.study.notebooks import notebook_paths
+
+    target = _output(folder or "runs/committed", folder=True)
+    if folder is None:
+        shutil.copytree(shipped("results"), target / "results", dirs_exist_ok=True)
+    computed = [
+        path for path in notebook_paths(only) if only or (target / "results/provenance" / f"{path.stem}.json").is_file()
+    ]
+    if not computed:
+        raise InputError(f"{target} holds no results: give the folder that `aegis reproduce` wrote")
+    _run_notebooks(target, computed, {"mode": "render"})
+
+
+def verify(folder: str) -> int:
+    """compare your own run with the committed one, claim by claim"""
+    from aegislib.study import verify as checking
+
+    table = checking.verify(Path(folder) / "results", shipped("results"))
+    for row in table.itertuples():
+        print(
+            f"{'agrees ' if row.agrees else 'DIFFERS'}  {row.finding}: {row.yours}"
+            + ("" if row.agrees else f"; committed: {row.committed}")
+        )
+    print(
+        f"{table['agrees'].sum()} of {len(table)} agree: "
+        f"the same verdict, and figures within {checking.POINTS:g} points and {checking.SHARE:.0%}."
+    )
+    return 0 if table["agrees"].all() else 1
+
+
+def data(action: str, name: str | None = None, data: str | None = None) -> int:
+    """list, download or check the public datasets"""
+    everything = [each for each in catalog.DATASETS if action == "list" or each not in catalog.LARGE]
+    faults = 0
+    for dataset in [name] if name else everything:
+        if action == "fetch":
+            catalog.fetch(dataset, data)
+        if action == "list":
+            present = all((catalog.data_root(data) / entry.file).is_file() for entry in catalog.entries(dataset))
+            print(f"{dataset:<20}{'present' if present else 'absent':<9}{catalog.DATASETS[dataset]}")
+            continue
+        bad = [f"{file} is {state}" for file, state in catalog.verify(dataset, data).items() if state != "ok"]
+        print(
+            f"{dataset}: {bad[0] if bad else 'ok'}"
+            + (f", and {len(bad) - 1} more files are not right" if len(bad) > 1 else "")
+        )
+        faults += len(bad)
+    print(f"The data folder is {catalog.data_root(data)}")
+    return 2 if faults else 0

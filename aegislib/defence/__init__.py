@@ -1,0 +1,1 @@
+"""Tuning, hardening, calibration, certificates and the saved policy."""

@@ -1,0 +1,116 @@
+"""The three detectors that are compared: plain, tuned as the papers do, and hardened."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from aegislib.attacks.threats import Threat
+from aegislib.defence.cap import benign_rows_needed, capped_threshold
+from aegislib.defence.hardening import Trainer
+from aegislib.defence.rows import Labelled, joined
+from aegislib.defence.weighting import FlowBank, missed_attacks, missed_or_unproved, tune_weights
+from aegislib.models.ensemble import PLAIN, Detector, Member, blend, member_outputs
+from aegislib.models.foreign import foreign_members
+from aegislib.progress import progress
+
+# Rows beyond these are sampled, which keeps time and memory flat on large inputs.
+TRAINING_ATTACKS, TRAINING_BENIGN, VALIDATION_ATTACKS, VALIDATION_BENIGN = 16_000, 24_000, 3_000, 10_000
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """detectors: "plain", "tuned" and, unless the members are the user's own, "hardened"; the last is deployed.
+
+    trainer: what fitted the deployed members, or None for the user's own.
+    calibration, calibration_scores: the benign rows that set its threshold, and their out-of-fold scores.
+    rounds: for each loop, the rows that newly fell to each fresh attack.
+    """
+
+    detectors: dict[str, Detector]
+    trainer: Trainer | None
+    calibration: pd.DataFrame
+    calibration_scores: Tensor
+    rounds: dict[str, list[int]]
+
+    @property
+    def deployed(self) -> Detector:
+        return list(self.detectors.values())[-1]
+
+
+def trainer_for(data: Labelled, threat: Threat, max_fpr: float, seed: int) -> Trainer:
+    """A tight cap needs many benign rows, and is estimated well with ten times the fewest."""
+    benign = max(TRAINING_BENIGN, 10 * benign_rows_needed(max_fpr))
+    return Trainer(data.thinned(TRAINING_ATTACKS, benign, seed), threat, max_fpr, seed)
+
+
+def fitted(trainer: Trainer, names: Iterable[str], description: str) -> tuple[dict[str, Member], Tensor]:
+    """The named members, and their out-of-fold outputs on the benign training rows, (rows, members)."""
+    members, outputs = {}, []
+    for name in progress(list(names), description):
+        members[name] = trainer.harden() if name == "retrained" else trainer.fit(name)
+        outputs.append(trainer.out_of_fold(name))
+    return members, torch.stack(outputs, 1)
+
+
+def validation_bank(trainer: Trainer, names: Iterable[str], validation: Labelled) -> FlowBank:
+    """Fit the named members, and bank their outputs on attacked validation rows."""
+    members, out_of_fold = fitted(trainer, names, "training")
+    enough = max(VALIDATION_BENIGN, benign_rows_needed(trainer.max_fpr))
+    validation = validation.thinned(VALIDATION_ATTACKS, enough, trainer.seed)
+    held_out = member_outputs(members, trainer.threat.schema.features(validation.benign.rows))
+    benign = torch.cat([out_of_fold, held_out])
+    return FlowBank.build(members, trainer.threat, validation, benign, trainer.max_fpr, trainer.seed)
+
+
+def _weighted_foreign(data: Labelled, threat: Threat, max_fpr: float, seed: int, models: Any) -> Candidates:
+    members, benign = foreign_members(models, threat.schema.feature_names), data.benign
+    outputs = member_outputs(members, threat.schema.features(benign.rows))
+    sample = data.thinned(VALIDATION_ATTACKS, VALIDATION_BENIGN, seed)
+    bank = FlowBank.build(members, threat, sample, outputs, max_fpr, seed)
+    tuned, fallen = tune_weights(bank, missed_attacks(bank))
+    scores = blend(bank.only(list(tuned.members)).benign, tuned.weights)
+    return Candidates({"plain": bank.evenly_weighted(), "tuned": tuned}, None, benign.about, scores, {"tuning": fallen})
+
+
+def build_candidates(
+    train: Labelled, validation: Labelled, threat: Threat, *, max_fpr: float, seed: int, models: Any = None
+) -> Candidates:
+    """Members fitted on `train` are weighted on `validation`. Those chosen are then refitted on both, since the
+    validation rows are the most recent, and the threshold is set from their out-of-fold scores."""
+    if models is not None:
+        return _weighted_foreign(joined(train, validation), threat, max_fpr, seed, models)
+    first = trainer_for(train, threat, max_fpr, seed)
+    bank = validation_bank(first, first.names, validation)
+    plain, rounds = bank.only(list(PLAIN)), {"hardening": first.fallen}
+    chosen = {"plain": plain.evenly_weighted()}
+    chosen["tuned"], rounds["tuning"] = tune_weights(plain, missed_attacks(plain))
+    even = chosen["plain"].weights
+    noise_limit = max(float(plain.edited_benign_rate(even, plain.threshold(even))), 2 * max_fpr)
+    chosen["hardened"], rounds["selection"] = tune_weights(bank, missed_or_unproved(bank, noise_limit))
+
+    final = trainer_for(joined(train, validation), threat, max_fpr, seed)
+    needed = list(dict.fromkeys(name for detector in chosen.values() for name in detector.members))
+    members, out_of_fold = fitted(final, needed, "refitting")
+    for stage, detector in chosen.items():
+        scores = blend(out_of_fold[:, [needed.index(name) for name in detector.members]], detector.weights)
+        refitted = {name: members[name] for name in detector.members}
+        chosen[stage] = replace(detector, members=refitted, threshold=float(capped_threshold(scores, max_fpr)))
+    return Candidates(chosen, final, final.data.benign.about, scores, rounds)
+
+
+def without_family(deployed: Detector, trainer: Trainer, family: str) -> Detector:
+    """The deployed detector, refitted as if `family` had never been seen.
+
+    In place of cross-fitting, it trains on half the benign rows and is calibrated on the rest.
+    """
+    spare = torch.zeros_like(trainer.is_attack).index_fill(0, (~trainer.is_attack).nonzero()[::2, 0], True)
+    keep = torch.tensor((trainer.data.about["family"] != family).to_numpy()) & ~spare
+    members = {name: trainer.fit(name, keep) for name in deployed.members}
+    scores = blend(member_outputs(members, trainer.features[spare]), deployed.weights)
+    enough = len(scores) >= benign_rows_needed(trainer.max_fpr)
+    threshold = capped_threshold(scores, trainer.max_fpr) if enough else scores.max()
+    return Detector(members, deployed.weights, float(threshold))

@@ -1,0 +1,154 @@
+"""Choosing an ensemble's weights against a bank of its members' outputs on attacked validation rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from aegislib.attacks.bank import cutting_plane
+from aegislib.attacks.table_search import Score, worst_moves
+from aegislib.attacks.threats import Threat
+from aegislib.defence.cap import capped_threshold
+from aegislib.defence.rows import Labelled
+from aegislib.models.ensemble import Detector, Member, blend, member_bounds, member_outputs
+from aegislib.search.driver import minimize
+
+QUERIES, ROUNDS = 32, 5
+FULL_FAMILY = 20  # smaller families count for less in the average, in proportion
+EDITED_BENIGN_COST = 0.25  # points of recall that one point of alerts on edited benign flows is worth
+
+
+@dataclass
+class FlowBank:
+    """The members' outputs, each (rows, members), so that any weights are scored without running a model.
+
+    attacked: on the attack rows, unedited and then after each attack so far. bounds: their proved lower bounds.
+    benign: on calibration rows that the members did not train on. edited_benign: after aimless edits.
+    importance: (attack rows,), summing to one; half pools the rows and half averages the families.
+    """
+
+    members: dict[str, Member]
+    threat: Threat
+    rows: Tensor
+    importance: Tensor
+    attacked: list[Tensor]
+    bounds: Tensor
+    benign: Tensor
+    edited_benign: Tensor
+    max_fpr: float
+    seed: int
+
+    @classmethod
+    def build(
+        cls, members: dict[str, Member], threat: Threat, data: Labelled, benign: Tensor, max_fpr: float, seed: int
+    ) -> "FlowBank":
+        """Start with each member's own worst case on the validation rows `data`."""
+        attacks, harmless = data.attacks, data.benign.rows
+        family, pooled = attacks.about["family"], attacks.about["weight"].to_numpy()
+        averaged = 1 / family.map(family.value_counts()).to_numpy().clip(FULL_FAMILY)
+        importance = torch.tensor(np.mean([pooled / pooled.sum(), averaged / averaged.sum()], 0))
+        limits = threat.limits(attacks.rows)
+        moves = threat.random_moves(harmless, 2, torch.Generator().manual_seed(seed))
+        bank = cls(
+            members,
+            threat,
+            attacks.rows,
+            importance,
+            [member_outputs(members, threat.schema.features(attacks.rows))],
+            member_bounds(members, *threat.bound(attacks.rows, 0 * limits, limits)),
+            benign,
+            member_outputs(members, threat.apply(harmless, moves).flatten(0, 1)),
+            max_fpr,
+            seed,
+        )
+        for member in members.values():
+            bank.add(member.probability)
+        return bank
+
+    def only(self, names: list[str]) -> "FlowBank":
+        kept = [list(self.members).index(name) for name in names]
+        outputs = {name: getattr(self, name)[:, kept] for name in ("bounds", "benign", "edited_benign")}
+        members, attacked = {name: self.members[name] for name in names}, [each[:, kept] for each in self.attacked]
+        return replace(self, members=members, attacked=attacked, **outputs)
+
+    def add(self, score: Score) -> None:
+        seed = self.seed + 100 + len(self.attacked)
+        _, moves = worst_moves(score, self.threat, self.rows, queries=QUERIES, seed=seed)
+        self.attacked.append(member_outputs(self.members, self.threat.apply(self.rows, moves[:, None])[:, 0]))
+
+    def threshold(self, weights: Tensor) -> Tensor:
+        """weights (..., members) -> (..., 1), the lowest threshold that keeps the false-positive cap."""
+        return capped_threshold(blend(self.benign, weights), self.max_fpr)[..., None]
+
+    def worst(self, weights: Tensor) -> Tensor:
+        """(..., attack rows): each row's lowest score in the bank."""
+        return reduce(torch.minimum, (blend(outputs, weights) for outputs in self.attacked))
+
+    def recall(self, scores: Tensor, threshold: Tensor) -> Tensor:
+        return ((scores > threshold) * self.importance).sum(-1)
+
+    def edited_benign_rate(self, weights: Tensor, threshold: Tensor) -> Tensor:
+        return (blend(self.edited_benign, weights) > threshold).double().mean(-1)
+
+    def detector(self, weights: Tensor) -> Detector:
+        return Detector(self.members, weights, float(self.threshold(weights)))
+
+    def evenly_weighted(self) -> Detector:
+        return self.detector(torch.full((len(self.members),), 1 / len(self.members), dtype=torch.float64))
+
+    def challenge(self, detector: Detector) -> int:
+        """Attack `detector` afresh and bank the result. Returns how many rows newly fell."""
+        stood = self.worst(detector.weights) > detector.threshold
+        self.add(detector.pruned().score)
+        return int((stood & (self.worst(detector.weights) <= detector.threshold)).sum())
+
+
+def missed_attacks(bank: FlowBank) -> Callable[[Tensor], Tensor]:
+    """The papers' aim: weights (..., members) -> the worst-case miss rate at the capped threshold."""
+    return lambda weights: 1 - bank.recall(bank.worst(weights), bank.threshold(weights))
+
+
+def missed_or_unproved(bank: FlowBank, edited_benign_limit: float) -> Callable[[Tensor], Tensor]:
+    """Our aim: worst-case and proved misses count alike, and alerts on edited benign flows are a cost.
+
+    Past `edited_benign_limit` each point of those alerts costs two of recall.
+    """
+
+    def objective(weights: Tensor) -> Tensor:
+        threshold = bank.threshold(weights)
+        recall = bank.recall(bank.worst(weights), threshold) + bank.recall(blend(bank.bounds, weights), threshold)
+        noise = bank.edited_benign_rate(weights, threshold)
+        # A member has to earn its place by a tenth of a point, since each one slows scoring and proof.
+        clutter = 1e-3 * (weights > 0).sum(-1)
+        return 1 - recall / 2 + EDITED_BENIGN_COST * noise + 2 * (noise - edited_benign_limit).clamp(min=0) + clutter
+
+    return objective
+
+
+def tune_weights(
+    bank: FlowBank, objective: Callable[[Tensor], Tensor], method: str = "aapo"
+) -> tuple[Detector, list[int]]:
+    """The cutting-plane loop over the simplex. Returns the detector, and the rows that newly fell in each round."""
+    count = len(bank.members)
+    starts = [*torch.eye(count, dtype=torch.float64), bank.evenly_weighted().weights]
+
+    def solve() -> Detector:
+        result = minimize(
+            objective,
+            [0] * count,
+            [1] * count,
+            method=method,
+            evaluations=900,
+            runs=2,
+            seed=bank.seed + len(starts),
+            simplex=count,
+            start=torch.stack(starts).clamp(0, 1),
+        )
+        starts.append(result.x[result.fun.argmin()])
+        return bank.detector(starts[-1])
+
+    detector, fallen = cutting_plane(solve, bank.challenge, ROUNDS)
+    return detector.pruned(), fallen

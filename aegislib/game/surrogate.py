@@ -1,0 +1,51 @@
+"""The random-forest surrogate of Eq. (4): one forest a run, from both policies to both payoffs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.ensemble import RandomForestRegressor
+from torch import Tensor
+
+
+@dataclass
+class Surrogate:
+    """A forest over a sliding window of true evaluations. The defaults are the paper's Table 2.
+
+    The paper does not say how many features a split may try. The square root is seven times faster than all.
+    """
+
+    seed: int
+    window: int = 5_000
+    trees: int = 100
+    depth: int = 12
+    leaf: int = 5
+    seen: list[np.ndarray] = field(default_factory=list)
+    forest: Any = None
+
+    def add(self, pairs: Tensor, payoffs: Tensor) -> None:
+        """pairs: (k, 2 dim), red then blue. payoffs: (k, 2)."""
+        self.seen.append(torch.cat([pairs, payoffs], 1).float().cpu().numpy())
+
+    def fit(self) -> None:
+        self.seen = [np.concatenate(self.seen)[-self.window :]]
+        self.forest = RandomForestRegressor(
+            self.trees,
+            max_depth=self.depth,
+            min_samples_leaf=self.leaf,
+            max_features="sqrt",
+            n_jobs=torch.get_num_threads(),
+            random_state=self.seed,
+        ).fit(self.seen[0][:, :-2], self.seen[0][:, -2:])
+
+    def predict(self, pairs: Tensor, side: int) -> tuple[Tensor, Tensor]:
+        """The mean and the spread across trees of one side's payoff, each (k,)."""
+        x = np.ascontiguousarray(pairs.float().cpu().numpy())
+        votes = np.stack([tree.tree_.predict(x)[:, side, 0] for tree in self.forest.estimators_])
+        return torch.tensor(votes.mean(0)).to(pairs), torch.tensor(votes.std(0)).to(pairs)
+
+
+def worth_evaluating(mean: Tensor, spread: Tensor, *, kappa: float, tau: float, sigma_max: float) -> Tensor:
+    """Eq. (4) and its override, on (runs, n): the upper bound reaches the `tau` quantile, or the forest is unsure."""
+    return (mean + kappa * spread >= mean.quantile(tau, dim=1, keepdim=True)) | (spread >= sigma_max)

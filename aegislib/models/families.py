@@ -1,0 +1,64 @@
+"""The BRC paper's detector: a network over benign and the attack families, with a threshold for each family."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from aegislib.models.classifier import initialised
+from aegislib.models.perceptron import WIDTH, Perceptron
+from aegislib.models.training import descend
+
+
+class FamilyNetwork(Perceptron):
+    """Class 0 is benign. A record alerts when its attack log-odds pass the threshold of its likeliest family."""
+
+    thresholds: Tensor
+
+    def __init__(self, features: int, families: int, seed: int = 0) -> None:
+        super().__init__(features, seed)
+        head = initialised(nn.Sequential(nn.Linear(WIDTH, 1 + families, device="meta")), seed + 1)[0]
+        self.layers[-1] = head.double().requires_grad_(False)
+        self.register_buffer("thresholds", torch.zeros(families, dtype=torch.float64))
+
+    @classmethod
+    def of(cls, tensors: dict[str, Tensor]) -> "FamilyNetwork":
+        network = cls(len(tensors["centre"]), len(tensors["thresholds"]))
+        network.load_state_dict({name: tensors[name] for name in network.state_dict()})
+        return network
+
+    def with_thresholds(self, thresholds: Tensor) -> "FamilyNetwork":
+        network = copy.deepcopy(self)
+        network.thresholds.copy_(thresholds)
+        return network
+
+    def suspicion(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """(..., features) -> the attack log-odds and the likeliest family, each (...)."""
+        logits = self.layers(self.scaled(x))
+        return logits[..., 1:].logsumexp(-1) - logits[..., 0], logits[..., 1:].argmax(-1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Positive where it alerts. Scaled down, so that a float32 probability can still rank confident scores."""
+        log_odds, family = self.suspicion(x)
+        return (log_odds - self.thresholds[family]) / 8
+
+    def lowest(self, low: Tensor, high: Tensor) -> Tensor:
+        """Nothing is proved for this detector."""
+        return low.new_zeros(len(low))
+
+
+def train_families(x: Tensor, family: Tensor, families: int, seed: int) -> FamilyNetwork:
+    """family: (n,), 0 for benign. Classes are weighted by the inverse square root of their size."""
+    model = FamilyNetwork(x.shape[1], families, seed)
+    spread, model.centre = torch.std_mean(model.scaled(x), 0, correction=0)
+    model.spread = spread.clamp_min(1e-3)
+    inputs, layers = model.scaled(x).float().contiguous(), model.layers.float().requires_grad_()
+    weight = family.bincount(minlength=1 + families).clamp_min(1).rsqrt()
+
+    def loss_of(rows: Tensor, _: float) -> Tensor:
+        return nn.functional.cross_entropy(layers(inputs[rows]), family[rows], weight)
+
+    generator, epochs = torch.Generator().manual_seed(seed), min(100, max(2, 160_000 // len(x)))
+    descend(layers, loss_of, len(x), epochs=epochs, batch=256, rate=1e-2, generator=generator)
+    layers.zero_grad()
+    return model.double().requires_grad_(False)

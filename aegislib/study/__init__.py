@@ -1,0 +1,1 @@
+"""Profiles, the sweep and its store, statistics, the claims ledger, and plots."""

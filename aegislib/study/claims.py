@@ -1,0 +1,86 @@
+"""The claims ledger: each of the papers' claims, what we measured, and a verdict from a fixed rule.
+
+A claimed lead or loss is reproduced if ours has its sign, is significant (Wilcoxon, Holm over datasets, 0.05) and
+is at least half its size on every dataset; partly if it is significant on some, or smaller. A claimed level is
+reproduced if ours is within 2 points of it or better, and a time or ratio if within 20% or better.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from aegislib.study.effects import bootstrap_interval
+from aegislib.study.run import Run
+from aegislib.study.statistics import holm, wilcoxon_p
+
+REPRODUCED, PARTLY, NOT_REPRODUCED, NOT_TESTABLE, DRAWN = VERDICTS = (
+    "reproduced",
+    "partly",
+    "not reproduced",
+    "not testable",
+    "drawn",
+)
+
+
+class Claim(NamedTuple):
+    id: str
+    item: str
+    paper: str
+    ours: str
+    data: str
+    verdict: str
+
+
+def with_interval(values: Any) -> str:
+    values = np.atleast_1d(np.asarray(values, float))
+    mean, low, high = np.round([values.mean(), *bootstrap_interval(values)], 4) + 0.0
+    return f"{mean:.3g}" + (f" [{low:.3g}, {high:.3g}]" if len(values) > 1 else "")
+
+
+def _verdict(full: list[bool], some: list[bool]) -> str:
+    return REPRODUCED if all(full) else PARTLY if any(some) else NOT_REPRODUCED
+
+
+def lead(id: str, item: str, paper: float | None, differences: Mapping[str, Any]) -> Claim:
+    """paper: the claimed lead in points, or None if it gives no size. differences: paired, for each dataset."""
+    means = np.array([np.mean(each) for each in differences.values()])
+    shown = (holm([wilcoxon_p(each) for each in differences.values()]) <= 0.05) & (means > 0)
+    ours = "; ".join(map(with_interval, differences.values()))
+    verdict = _verdict(list(shown & (means >= (paper or 0) / 2)), list(shown))
+    return Claim(id, item, "ahead" if paper is None else f"{paper:g}", ours, "; ".join(differences), verdict)
+
+
+def level(
+    id: str, item: str, paper: float, values: Mapping[str, Any], *, lower_is_better: bool = False, ratio: bool = False
+) -> Claim:
+    """values: in the paper's unit (percent, unless it is a time or a `ratio`), for each dataset."""
+    slack, sign = 0.2 * paper if ratio else 2, -1 if lower_is_better else 1
+    met = [bool(sign * (np.mean(each) - paper) >= -slack) for each in values.values()]
+    return Claim(
+        id, item, f"{paper:g}", "; ".join(map(with_interval, values.values())), "; ".join(values), _verdict(met, met)
+    )
+
+
+def holds(id: str, item: str, paper: str, ours: str, data: str, checks: Any) -> Claim:
+    """A claim that is no single number: reproduced if all of `checks` are true, and partly if some are."""
+    met = [bool(each) for each in np.ravel(checks)]
+    return Claim(id, item, paper, ours, data, _verdict(met, met))
+
+
+def not_testable(id: str, item: str, paper: str, reason: str) -> Claim:
+    return Claim(id, item, paper, reason, "none", NOT_TESTABLE)
+
+
+def drawn(id: str, item: str) -> Claim:
+    return Claim(id, item, "claims nothing", "drawn", "none", DRAWN)
+
+
+def record_claims(run: Run, claims: list[Claim]) -> pd.DataFrame:
+    """Keep a notebook's verdicts for the ledger, and return them for display."""
+    table = pd.DataFrame(claims)
+    # With a true minus sign and no leading plus, no cell looks like a formula to a spreadsheet.
+    table["ours"] = table["ours"].str.replace(r"(^|[ \[])-(\d)", r"\1−\2", regex=True).str.removeprefix("+")
+    run.table("claims", lambda: table.assign(notebook=run.notebook))
+    return table.set_index("id")

@@ -1,0 +1,38 @@
+"""The three sizes at which the study runs, and the data of each. A profile never swaps in other data."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import pandas as pd
+
+from aegislib.data import catalog
+from aegislib.data.flows import read_flows
+from aegislib.data.simulator import simulate_flows
+
+
+class Profile(NamedTuple):
+    digits: str
+    flows: tuple[str, ...]
+
+
+PROFILES = {
+    "quick": Profile("mnist-5k", ("simulated",)),
+    "standard": Profile("mnist", ("cicids2017-sample", "ctu13-sample", "unsw-nb15")),
+    "paper": Profile("mnist", ("cicids2017", "ctu13", "unsw-nb15")),
+}
+TITLES = {
+    "mnist": "MNIST",
+    "mnist-5k": "MNIST (5,000 digits)",
+    "simulated": "simulated traffic",
+    "cicids2017-sample": "CICIDS2017 sample",
+    "cicids2017": "CICIDS2017",
+    "ctu13-sample": "CTU-13 sample",
+    "ctu13": "CTU-13",
+    "unsw-nb15": "UNSW-NB15",
+}
+
+
+@lru_cache(maxsize=3)
+def load_flows(dataset: str) -> pd.DataFrame:
+    """A flow dataset by name, checked against its checksums. Callers share it, and must not change it."""
+    return simulate_flows(6_000) if dataset == "simulated" else read_flows(*catalog.files(dataset))

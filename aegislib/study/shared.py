@@ -1,0 +1,58 @@
+"""The sizes of the networks and margin tables that the AAPO notebooks share, by profile."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from aegislib.attacks.margins import class_margins
+from aegislib.attacks.pgd import logits_of
+from aegislib.defence.network_certificates import proved_margins
+from aegislib.models.classifier import classifier_tensors
+from aegislib.study.run import Run
+from aegislib.study.subjects import digits, margin_table, network, trained_weights
+from aegislib.study.tuners import fit_thresholds
+
+# The attack that tuning sees is weaker than the one on test rows that is reported.
+TUNING_STEPS, TEST_STEPS = 20, 50
+
+
+def training_settings(run: Run) -> dict[str, dict[str, Any]]:
+    """The arguments of `train_digits` for each named network. "best" is the certified regime on a wider network."""
+    return {
+        "best": {"regime": "certified", "eps": 0.15, "epochs": run.choose(6, 24, 200), "widths": (32, 64, 256)},
+        "certified": {"regime": "certified", "eps": 0.13, "epochs": run.choose(10, 12, 100)},
+        "madry": {"regime": "madry", "eps": 0.1, "epochs": run.choose(5, 5, 30)},
+        "noise": {"regime": "noise", "eps": 0.25, "epochs": run.choose(5, 5, 30)},
+        "standard": {"regime": "standard", "epochs": run.choose(5, 3)},
+    }
+
+
+def networks(run: Run, names: Sequence[str]) -> dict[str, Any]:
+    """Their weights, trained once and then served from the store."""
+    cells = [{"dataset": run.data.digits, **training_settings(run)[name]} for name in names]
+    return dict(zip(names, run.cells(trained_weights, cells), strict=True))
+
+
+def margin_tables(run: Run, weights: dict[str, Any], radii: Sequence[float], part: str) -> dict[tuple[str, float], Any]:
+    """A `margin_table` of the "validation" or "test" images for each network and radius."""
+    rows = run.choose(300, 2_000, 5_000 if part == "validation" else 10_000)
+    shared = {
+        "dataset": run.data.digits,
+        "part": part,
+        "rows": rows,
+        "steps": TEST_STEPS if part == "test" else TUNING_STEPS,
+    }
+    keys = [(name, eps) for name in weights for eps in radii]
+    tables = run.cells(margin_table, [{"weights": weights[name], "eps": eps, **shared} for name, eps in keys])
+    return dict(zip(keys, tables, strict=True))
+
+
+def _with_certified_thresholds(weights: Any, dataset: str) -> Any:
+    model, (x, y) = network(weights), digits(dataset, "validation")
+    table = {"clean": class_margins(logits_of(model, x), y), "worst": proved_margins(model, x, y, 0.1).float(), "y": y}
+    return classifier_tensors(model, fit_thresholds("aapo", table, evaluations=3000, seed=0, max_clean_drop=0))
+
+
+def best_network(run: Run) -> Any:
+    """ "best", with the thresholds that certify the most validation images at no cost in clean accuracy."""
+    cell = {"weights": networks(run, ["best"])["best"], "dataset": run.data.digits}
+    return run.cells(_with_certified_thresholds, [cell])[0]
