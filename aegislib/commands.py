@@ -77,13 +77,14 @@ def calibrate(folder: str, flows: list[str], **options: Any) -> None:
     new = calibration.calibrate(old, flows, **options)
     if "detector" in new.metrics:
         save_with_report(new, target)
+        print(f"{target / 'report.html'} lists the benign rows that set the new threshold.")
     else:  # an exported blue champion, which has no report
         new.save(target)
     record = new.metrics["recalibration"]
     print(
         f"The threshold moved from {old.threshold:.6f} to {new.threshold:.6f}, for a cap of {percent(new.max_fpr)} on "
         f"{record['benign_rows']:,} distinct benign rows of the {record['rows']['read']:,} read.\n"
-        f"{target / 'report.html'} lists the rows that set it. Run `aegis evaluate` for the recall at this threshold."
+        "Run `aegis evaluate` for the recall at this threshold."
     )
 
 

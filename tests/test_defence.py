@@ -70,7 +70,7 @@ def test_no_edit_beats_a_certificate(task, bank):
     rows, small = task.test.attacks.rows, task.threat.scaled(0.02)
     cases = [(weights, small) for weights in (*torch.eye(4), torch.full((4,), 0.25))]
     for weights, threat in cases + [(weights, task.threat) for weights in torch.eye(4)[2:]]:
-        detector = bank.detector(weights.double()).pruned()
+        detector = bank.sharpened().detector(weights.double()).pruned()
         bounds = detector.lowest(*threat.bound(rows, 0 * threat.limits(rows), threat.limits(rows)))
         detector = replace(detector, threshold=0.999 * float(bounds.quantile(0.8)))  # where proofs are tight
         proved = rows[certified(detector, threat, rows, splits=16)]
@@ -114,6 +114,9 @@ def test_hardening_gets_recall_back(policy):
     after, plain = policy.metrics, policy.metrics["before"]["plain"]
     assert plain["worst_case_recall"] < plain["clean_recall"] - 0.2
     assert after["worst_case_recall"] > plain["worst_case_recall"] + 0.15
+    assert (
+        after["clean_recall"] > 2 * after["certified_recall"]
+    )  # proofs are not bought with the recall on unedited attacks
     assert after["false_positive_rate"] <= 0.02
     for stage in (after, plain):
         assert stage["certified_recall"] <= stage["worst_case_recall"] <= stage["clean_recall"]
@@ -166,7 +169,7 @@ def test_a_table_that_is_not_flows_runs_under_the_box_on_request(tmp_path):
 
 def test_calibration_follows_drifted_traffic(policy):
     later = aegislib.simulate_flows(6000, seed=9).query("label == 'BENIGN'")
-    later = later.assign(duration=later["duration"] * 3, bwd_rst_flags=1.0)
+    later = later.assign(duration=later["duration"] * 30, bwd_rst_flags=1.0)
     assert policy.score(later)["alert"].mean() > 0.02
     reset = aegislib.calibrate(policy, later[:2000].drop(columns="label"))
     assert reset.score(later[2000:])["alert"].mean() <= 0.015

@@ -1,7 +1,7 @@
 """The three detectors that are compared: plain, tuned as the papers do, and hardened."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -13,7 +13,7 @@ from aegislib.defence.cap import benign_rows_needed, capped_threshold
 from aegislib.defence.hardening import Trainer
 from aegislib.defence.rows import Labelled, joined
 from aegislib.defence.weighting import FlowBank, missed_attacks, missed_or_unproved, tune_weights
-from aegislib.models.ensemble import PLAIN, Detector, Member, blend, member_outputs
+from aegislib.models.ensemble import PLAIN, Detector, Member, Sharpened, blend, member_outputs, sharpened
 from aegislib.models.foreign import foreign_members
 from aegislib.progress import progress
 
@@ -90,16 +90,29 @@ def build_candidates(
     chosen["tuned"], rounds["tuning"] = tune_weights(plain, missed_attacks(plain))
     even = chosen["plain"].weights
     noise_limit = max(float(plain.edited_benign_rate(even, plain.threshold(even))), 2 * max_fpr)
+    bank = bank.sharpened()
     chosen["hardened"], rounds["selection"] = tune_weights(bank, missed_or_unproved(bank, noise_limit))
 
     final = trainer_for(joined(train, validation), threat, max_fpr, seed)
     needed = list(dict.fromkeys(name for detector in chosen.values() for name in detector.members))
     members, out_of_fold = fitted(final, needed, "refitting")
     for stage, detector in chosen.items():
-        scores = blend(out_of_fold[:, [needed.index(name) for name in detector.members]], detector.weights)
-        refitted = {name: members[name] for name in detector.members}
-        chosen[stage] = replace(detector, members=refitted, threshold=float(capped_threshold(scores, max_fpr)))
+        benign = out_of_fold[:, [needed.index(name) for name in detector.members]]
+        chosen[stage], scores = _refitted(detector, {name: members[name] for name in detector.members}, benign, max_fpr)
     return Candidates(chosen, final, final.data.benign.about, scores, rounds)
+
+
+def _refitted(
+    detector: Detector, members: dict[str, Member], benign: Tensor, max_fpr: float
+) -> tuple[Detector, Tensor]:
+    """`detector` with new members, calibrated on their outputs `benign`, and its scores there."""
+    if any(isinstance(member, Sharpened) for member in detector.members.values()):
+        members, raised = sharpened(members, benign, max_fpr)
+        benign = raised(benign)
+    scores = blend(benign, detector.weights)
+    # Only a family left out can be short of benign rows, and its figure is then taken at the strictest threshold.
+    threshold = capped_threshold(scores, max_fpr) if len(scores) >= benign_rows_needed(max_fpr) else scores.max()
+    return Detector(members, detector.weights, float(threshold)), scores
 
 
 def without_family(deployed: Detector, trainer: Trainer, family: str) -> Detector:
@@ -110,7 +123,4 @@ def without_family(deployed: Detector, trainer: Trainer, family: str) -> Detecto
     spare = torch.zeros_like(trainer.is_attack).index_fill(0, (~trainer.is_attack).nonzero()[::2, 0], True)
     keep = torch.tensor((trainer.data.about["family"] != family).to_numpy()) & ~spare
     members = {name: trainer.fit(name, keep) for name in deployed.members}
-    scores = blend(member_outputs(members, trainer.features[spare]), deployed.weights)
-    enough = len(scores) >= benign_rows_needed(trainer.max_fpr)
-    threshold = capped_threshold(scores, trainer.max_fpr) if enough else scores.max()
-    return Detector(members, deployed.weights, float(threshold))
+    return _refitted(deployed, members, member_outputs(members, trainer.features[spare]), trainer.max_fpr)[0]

@@ -16,7 +16,7 @@ from aegislib.data.formats import METERS, Dialect
 from aegislib.defence.policy import Policy
 from aegislib.errors import InputError
 from aegislib.files import PathLike, write_atomically
-from aegislib.models.ensemble import Detector, Member
+from aegislib.models.ensemble import Detector, Member, Sharpened
 from aegislib.models.families import FamilyNetwork
 from aegislib.models.foreign import foreign_members
 from aegislib.models.perceptron import Perceptron
@@ -43,8 +43,9 @@ def save_policy(policy: Policy, folder: PathLike) -> None:
     tensors = {"least": threat.least, "most": threat.most} if isinstance(threat, Box) else {}
     members = []
     for k, (name, member) in enumerate(detector.members.items()):
+        member, power = (member.member, member.power) if isinstance(member, Sharpened) else (member, None)
         kind, own = _stored(member)
-        members.append({"name": name, "kind": kind, "weight": float(detector.weights[k])})
+        members.append({"name": name, "kind": kind, "power": power, "weight": float(detector.weights[k])})
         tensors |= {f"{k}/{part}": tensor.cpu().contiguous() for part, tensor in own.items()}
     description = json.dumps(
         {
@@ -109,7 +110,10 @@ def load_policy(folder: PathLike, models: Any = None) -> Policy:
             )
         return supplied[name]
 
-    members = {each["name"]: member(k, each["name"], each["kind"]) for k, each in enumerate(described["members"])}
+    members = {}
+    for k, each in enumerate(described["members"]):
+        plain = member(k, each["name"], each["kind"])
+        members[each["name"]] = plain if each["power"] is None else Sharpened(plain, each["power"])
     weights = torch.tensor([each["weight"] for each in described["members"]], dtype=torch.float64)
     settings, dialect = described["threat"], described["dialect"]
     threat: Threat = (

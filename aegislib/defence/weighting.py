@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +14,12 @@ from aegislib.attacks.table_search import Score, worst_moves
 from aegislib.attacks.threats import Threat
 from aegislib.defence.cap import capped_threshold
 from aegislib.defence.rows import Labelled
-from aegislib.models.ensemble import Detector, Member, blend, member_bounds, member_outputs
+from aegislib.models.ensemble import Detector, Member, blend, member_bounds, member_outputs, sharpened
 from aegislib.search.driver import minimize
 
 QUERIES, ROUNDS = 32, 5
 FULL_FAMILY = 20  # smaller families count for less in the average, in proportion
+CLEAN_SHARE = 0.2  # of the aim, so that a few proofs are not bought with most of the recall on unedited attacks
 EDITED_BENIGN_COST = 0.25  # points of recall that one point of alerts on edited benign flows is worth
 
 
@@ -68,11 +70,16 @@ class FlowBank:
             bank.add(member.probability)
         return bank
 
+    def _with(self, members: dict[str, Member], convert: Callable[[Tensor], Tensor]) -> "FlowBank":
+        tables: dict[str, Any] = {name: convert(getattr(self, name)) for name in ("bounds", "benign", "edited_benign")}
+        return replace(self, members=members, attacked=[convert(each) for each in self.attacked], **tables)
+
     def only(self, names: list[str]) -> "FlowBank":
         kept = [list(self.members).index(name) for name in names]
-        outputs = {name: getattr(self, name)[:, kept] for name in ("bounds", "benign", "edited_benign")}
-        members, attacked = {name: self.members[name] for name in names}, [each[:, kept] for each in self.attacked]
-        return replace(self, members=members, attacked=attacked, **outputs)
+        return self._with({name: self.members[name] for name in names}, lambda outputs: outputs[:, kept])
+
+    def sharpened(self) -> "FlowBank":
+        return self._with(*sharpened(self.members, self.benign, self.max_fpr))
 
     def add(self, score: Score) -> None:
         seed = self.seed + 100 + len(self.attacked)
@@ -112,18 +119,19 @@ def missed_attacks(bank: FlowBank) -> Callable[[Tensor], Tensor]:
 
 
 def missed_or_unproved(bank: FlowBank, edited_benign_limit: float) -> Callable[[Tensor], Tensor]:
-    """Our aim: worst-case and proved misses count alike, and alerts on edited benign flows are a cost.
+    """Our aim: worst-case and proved misses count alike, and clean ones half as much.
 
-    Past `edited_benign_limit` each point of those alerts costs two of recall.
+    Alerts on edited benign flows are a cost. Past `edited_benign_limit`, each point of them costs two of recall.
     """
 
     def objective(weights: Tensor) -> Tensor:
         threshold = bank.threshold(weights)
         recall = bank.recall(bank.worst(weights), threshold) + bank.recall(blend(bank.bounds, weights), threshold)
+        recall = torch.lerp(recall / 2, bank.recall(blend(bank.attacked[0], weights), threshold), CLEAN_SHARE)
         noise = bank.edited_benign_rate(weights, threshold)
         # A member has to earn its place by a tenth of a point, since each one slows scoring and proof.
         clutter = 1e-3 * (weights > 0).sum(-1)
-        return 1 - recall / 2 + EDITED_BENIGN_COST * noise + 2 * (noise - edited_benign_limit).clamp(min=0) + clutter
+        return 1 - recall + EDITED_BENIGN_COST * noise + 2 * (noise - edited_benign_limit).clamp(min=0) + clutter
 
     return objective
 

@@ -1,6 +1,7 @@
 """BRC-ASHADE-RF, the paper's Algorithm 1, batched over runs.
 
-Only blue champions leave this module. Red populations and the shared archive are never returned.
+Of the policies, only blue champions are returned. The surrogates that come with them have seen red vectors, so they
+are for inspection in memory and must not be stored.
 """
 
 import math
@@ -78,11 +79,12 @@ class _Contest:
         self.archive = CreditArchive.empty(self.problem, n)
         self.surrogates = [Surrogate(each) for each in self.problem.seeds()] if settings.surrogate else []
         self.fixed = (game.passive_red(), game.untuned_blue())
-        self.sides = []
-        for side in (RED, BLUE):  # no champion exists yet, so each first population meets the other's default
+        self.sides: list[_Side] = []
+        for side in (RED, BLUE):  # red moves first, when blue has no champion yet and plays its default
+            opponent = self.sides[RED].champion if side == BLUE and settings.coevolve else self.fixed[1 - side]
             x, half = self.problem.sample(n), self.problem.empty(1).fill_(0.5)
-            loss = self._evaluate(side, x, self.fixed[1 - side], torch.ones_like(x[..., 0], dtype=torch.bool))
-            self.sides.append(_Side(x, loss, self.fixed[1 - side], self.problem.spent + n, half, half))
+            loss = self._evaluate(side, x, opponent, torch.ones_like(x[..., 0], dtype=torch.bool))
+            self.sides.append(_Side(x, loss, opponent, self.problem.spent + n, half, half))
 
     def _pairs(self, side: int, x: Tensor, opponent: Tensor) -> tuple[Tensor, Tensor]:
         return (x, opponent) if side == RED else (opponent, x)

@@ -1,6 +1,7 @@
 """Flow detectors: members that each give an attack probability, under a decision layer of weights and a threshold."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +12,8 @@ from torch import Tensor
 from aegislib.models.perceptron import train_perceptron
 from aegislib.models.trees import MAX_LEAVES, Trees, from_boosting, from_forest
 
+AT_THRESHOLD = 0.03  # what a sharpened member gives where it would just start to alert
+
 
 class Member(Protocol):
     def probability(self, x: Tensor) -> Tensor:
@@ -18,6 +21,47 @@ class Member(Protocol):
 
     def lowest(self, low: Tensor, high: Tensor) -> Tensor:
         """A proved lower bound on `probability` for every row between `low` and `high`."""
+
+
+@dataclass(frozen=True)
+class Sharpened:
+    """A member raised to a power, so that its output is near zero wherever it would not alert by itself.
+
+    An average of plain probabilities alerts only where its members agree. An average of these alerts where any one
+    is sure, so a plain member can add recall without taking a monotone one's proofs away.
+    """
+
+    member: Member
+    power: float
+
+    @classmethod
+    def beside(cls, member: Member, benign: Tensor, max_fpr: float) -> "Sharpened":
+        """benign: its outputs on benign rows that it did not train on."""
+        own_threshold = benign.topk(int(max_fpr * len(benign)) + 1).values[-1].clamp(1e-3, 1 - 1e-4)
+        return cls(member, math.log(AT_THRESHOLD) / math.log(own_threshold))
+
+    def raised(self, outputs: Tensor) -> Tensor:
+        return outputs.double().pow(self.power).float()
+
+    def probability(self, x: Tensor) -> Tensor:
+        return self.raised(self.member.probability(x))
+
+    def lowest(self, low: Tensor, high: Tensor) -> Tensor:
+        return self.raised(self.member.lowest(low, high))
+
+
+def sharpened(
+    members: dict[str, Member], benign: Tensor, max_fpr: float
+) -> tuple[dict[str, Member], Callable[[Tensor], Tensor]]:
+    """The members sharpened, and the function that does the same to a table of their outputs like `benign`."""
+    sharp = [
+        Sharpened.beside(member, column, max_fpr) for member, column in zip(members.values(), benign.T, strict=True)
+    ]
+
+    def raised(outputs: Tensor) -> Tensor:
+        return torch.stack([each.raised(column) for each, column in zip(sharp, outputs.T, strict=True)], 1)
+
+    return dict(zip(members, sharp, strict=True)), raised
 
 
 def blend(outputs: Tensor, weights: Tensor) -> Tensor:

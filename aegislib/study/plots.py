@@ -51,6 +51,8 @@ STYLE: Any = {
     "figure.constrained_layout.use": True,
     "savefig.dpi": 130,
     "font.size": 9.5,
+    "figure.labelsize": 9.5,
+    "figure.titlesize": 10.5,
     "axes.titlesize": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,

@@ -34,7 +34,7 @@ def _close(ours: list[float], theirs: list[float]) -> bool:
 
 def _findings(results: Path, record: dict) -> dict[str, tuple[str, str]]:
     """What one notebook found: name -> (verdict, figures as text)."""
-    found = {}
+    found: dict[str, tuple[str, str]] = {}
     for name, digest in record["files"].items():
         if not (results / name).is_file() or file_digest(results / name) != digest:
             raise InputError(f"{results / name} is missing, or is not the file that was computed")
