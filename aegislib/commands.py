@@ -82,7 +82,7 @@ def calibrate(folder: str, flows: list[str], **options: Any) -> None:
         new.save(target)
     record = new.metrics["recalibration"]
     print(
-        f"The threshold moved from {old.threshold:.6f} to {new.threshold:.6f}, for a cap of {percent(new.max_fpr)} on "
+        f"The threshold moved from {old.threshold:.6g} to {new.threshold:.6g}, for a cap of {percent(new.max_fpr)} on "
         f"{record['benign_rows']:,} distinct benign rows of the {record['rows']['read']:,} read.\n"
         "Run `aegis evaluate` for the recall at this threshold."
     )

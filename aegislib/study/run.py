@@ -47,6 +47,12 @@ class Run:
     scheduler: str = ""
     force: bool = False
     record: dict[str, Any] = field(default_factory=dict)
+    _clock: float = field(default_factory=time.process_time)
+
+    def _spend(self, seconds: float) -> None:
+        """Add to the processor time on record: a cell's own, or this process's since it was last added to."""
+        self.record["core_seconds"] = round(self.record["core_seconds"] + seconds, 1)
+        self._clock = time.process_time()
 
     @property
     def results(self) -> Path:
@@ -71,7 +77,7 @@ class Run:
             return [None] * len(cells)
         store = Store(self.out / ".cells")
         stored = run_cells(function, cells, store, jobs=self.jobs, scheduler=self.scheduler, force=self.force)
-        self.record["core_seconds"] = round(self.record["core_seconds"] + sum(each.seconds for each in stored), 1)
+        self._spend(sum(each.seconds for each in stored))
         self.record["code"][function.__name__] = code_fingerprint(function)
         for settings in cells:
             self.record["data"] |= data_checksums(settings)
@@ -102,10 +108,8 @@ class Run:
         """The path of one of this notebook's results: written if computing, and checked against its record."""
         name = name if "/" in name else f"{self.notebook[:2]}_{name}"
         if self.computing:
-            started, before = time.process_time(), self.record["core_seconds"]
             write_atomically(self.results / name, compute())
-            if self.record["core_seconds"] == before:
-                self.record["core_seconds"] = round(before + time.process_time() - started, 1)
+            self._spend(time.process_time() - self._clock)
             self.record["files"][name] = file_digest(self.results / name)
             write_atomically(self.record_path, json.dumps(self.record, indent=1) + "\n")
         return self._checked(name, self.record)
