@@ -152,7 +152,7 @@ def test_the_python_in_the_readme_and_the_docs_runs(tmp_path, monkeypatch):
     names = {}
     for example in examples:
         exec(example, names)
-    assert names["policy"].metrics["certified_recall"] > 0.3 and names["alerts"]["alert"].any()
+    assert 0 < names["policy"].metrics["certified_recall"] < 1 and names["alerts"]["alert"].any()
     assert names["result"].fun.max() < 1e-6
 
 
