@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from aegislib import InputError, pgd
+from aegislib import InputError, pgd, tune_thresholds
 from aegislib.attacks.convolutions import FastInputGradients
 from aegislib.attacks.margins import MarginBank, share_safe
 from aegislib.attacks.per_candidate import PerCandidateLoss
@@ -126,6 +126,15 @@ def test_the_callers_model_and_generator_are_left_alone():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(state, torch.get_rng_state()) and torch.equal(x, given) and not found.requires_grad
     assert torch.equal(found, pgd(model, x, y, eps=0.1, steps=3, restarts=2, seed=0))
+
+
+def test_inference_mode_changes_nothing():
+    model, x, y = linear_case(3)
+    calls = (lambda *a: pgd(*a, eps=0.1), lambda *a: tune_thresholds(*a, eps=0.1, evaluations=90).thresholds)
+    for call in calls:
+        with torch.inference_mode():
+            inside = call(model, x.clone(), y.clone())
+        assert torch.equal(inside, call(model, x, y))
 
 
 @pytest.mark.parametrize(

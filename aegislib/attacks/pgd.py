@@ -178,6 +178,7 @@ def refuse_masked(blind: Tensor) -> None:
         )
 
 
+@torch.inference_mode(False)
 def pgd(
     model: Model,
     x: Tensor,

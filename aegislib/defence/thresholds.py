@@ -62,6 +62,7 @@ def threshold_objective(clean: Tensor, worst: Tensor, y: Tensor, max_clean_drop:
     return objective
 
 
+@torch.inference_mode(False)
 def tune_thresholds(
     model: Model,
     x: Tensor,
