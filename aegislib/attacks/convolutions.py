@@ -1,8 +1,8 @@
 """Faster input gradients through convolutions, for any model and without changing it.
 
 Kernels work on 16 channels at a time, so the gradient into an image of one or three channels wastes most of its
-arithmetic, and takes half of a PGD step. Here it is an ordinary convolution whose channels are the pixels of a
-small block.
+arithmetic, and so does the gradient through a stride. Here either is an ordinary convolution whose channels are the
+pixels of a small block.
 """
 
 import math
@@ -14,32 +14,46 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-THIN = 4  # input channels, at most
-BLOCK = 4  # pixels a side
+THIN, THIN_BLOCK = 4, 4  # input channels at most, and the pixels a side of their blocks
+RESHAPES = (Tensor.flatten, torch.flatten, Tensor.reshape, torch.reshape)
 
 
 class _Transposed(NamedTuple):
     weight: Tensor
+    block: int
     stride: int
     padding: int
     skipped: int  # output pixels that the padding adds before the image
 
 
-def _transposed(weight: Tensor, stride: int, padding: int, size: int) -> _Transposed:
-    """The convolution from an output gradient to the blocks of the input gradient, for square kernels and images."""
-    kernel, step = weight.shape[-1], BLOCK // stride
-    before, after = (kernel - 1 - padding) // stride, (BLOCK - 1 + padding) // stride
-    pixel, offset = torch.arange(BLOCK, device=weight.device), torch.arange(-before, after + 1, device=weight.device)
+def _transposed(weight: Tensor, stride: int, padding: int, size: int, block: int) -> _Transposed:
+    """The convolution from an output gradient to the blocks of the input gradient, for square kernels and images.
+
+    Its channels run over a block's rows, then its columns, then the input's channels.
+    """
+    kernel, step = weight.shape[-1], block // stride
+    before, after = (kernel - 1 - padding) // stride, (block - 1 + padding) // stride
+    pixel, offset = torch.arange(block, device=weight.device), torch.arange(-before, after + 1, device=weight.device)
     tap = pixel[:, None] + padding - stride * offset
     tap = torch.where((tap >= 0) & (tap < kernel), tap, kernel)  # which points at a zero
     blocks = functional.pad(weight, (0, 1, 0, 1))[:, :, tap[:, None, :, None], tap[None, :, None, :]]
-    overhang = step * (math.ceil(size / BLOCK) - 1) + after - (size + 2 * padding - kernel) // stride
+    overhang = step * (math.ceil(size / block) - 1) + after - (size + 2 * padding - kernel) // stride
     extra = math.ceil(max(0, overhang - before) / step)
-    blocks = blocks.movedim(0, 3).flatten(0, 2).contiguous(memory_format=torch.channels_last)
-    return _Transposed(blocks, step, before + step * extra, BLOCK * extra)
+    blocks = blocks.permute(2, 3, 1, 0, 4, 5).flatten(0, 2).contiguous(memory_format=torch.channels_last)
+    return _Transposed(blocks, block, step, before + step * extra, block * extra)
 
 
-class _ThinConvolution(torch.autograd.Function):
+def _unblocked(blocks: Tensor, block: int) -> Tensor:
+    """(n, block * block * channels, h, w) -> (n, channels, block * h, block * w), channels-last."""
+    n, _, height, width = blocks.shape
+    rows = blocks.permute(0, 2, 3, 1).contiguous().unflatten(3, (block, -1))
+    if rows.shape[-1] * rows.itemsize % 8 == 0:  # copying costs by the element, so move whole words
+        rows = rows.view(torch.int64)
+    pixels = rows.transpose(2, 3).flatten().view(blocks.dtype)
+    return pixels.view(n, block * height, block * width, -1).permute(0, 3, 1, 2)
+
+
+class _BlockedConvolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, convolve: Callable[[Tensor], Tensor], back: _Transposed) -> Tensor:
         ctx.back, ctx.size, ctx.dtype = back, x.shape[-1], x.dtype
@@ -47,14 +61,20 @@ class _ThinConvolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        weight, stride, padding, skipped = ctx.back
+        weight, block, stride, padding, skipped = ctx.back
         blocks = functional.conv2d(gradient, weight.to(gradient.dtype), None, stride, padding)
         image = slice(skipped, skipped + ctx.size)
-        return functional.pixel_shuffle(blocks, BLOCK)[..., image, image].to(ctx.dtype), None, None
+        return _unblocked(blocks, block)[..., image, image].to(ctx.dtype), None, None
+
+
+def _keep_gradient_channels_last(x: Tensor) -> None:
+    """Flattening hands its gradient back channels-first, and an activation is six times slower on mixed layouts."""
+    if x.ndim == 4 and x.requires_grad and not x.is_contiguous():
+        x.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
 
 
 class FastInputGradients(TorchFunctionMode):
-    """While active, convolutions run channels-last, and thin ones get the faster gradient.
+    """While active, convolutions run channels-last, and thin or strided ones get the faster gradient.
 
     It keeps rearranged weights, so use one instance only while the weights stay the same.
     """
@@ -67,7 +87,9 @@ class FastInputGradients(TorchFunctionMode):
         if function is torch.conv2d and len(args) == 7 and isinstance(args[1], torch.nn.Parameter):
             return self._convolve(*args)
         if function is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
-            return Tensor.reshape(*args)  # a view of a channels-last tensor may need a copy
+            function = Tensor.reshape  # a view of a channels-last tensor may need a copy
+        if function in RESHAPES and args:
+            _keep_gradient_channels_last(args[0])
         return function(*args, **kwargs or {})
 
     def _convolve(
@@ -75,15 +97,16 @@ class FastInputGradients(TorchFunctionMode):
     ) -> Tensor:
         key = (id(weight), *x.shape[1:], hash(repr((stride, padding, dilation))))
         if key not in self._prepared:
-            geometry = (stride, padding, dilation, weight.shape[2:], x.shape[-2:])
+            geometry, back = (stride, padding, dilation, weight.shape[2:], x.shape[-2:]), None
             square = x.ndim == 4 and all(isinstance(pair, tuple) and len(set(pair)) == 1 for pair in geometry)
-            thin = square and x.shape[1] <= THIN and groups == dilation[0] == 1
-            thin = thin and BLOCK % stride[0] == 0 and padding[0] < weight.shape[-1]
-            back = _transposed(weight.detach(), stride[0], padding[0], x.shape[-1]) if thin else None
+            if square and groups == dilation[0] == 1 and padding[0] < weight.shape[-1]:
+                block = math.lcm(THIN_BLOCK, stride[0]) if x.shape[1] <= THIN else stride[0]
+                if x.shape[1] <= THIN or (block > 1 and weight.shape[-1] % block == 0):  # else mostly zeros
+                    back = _transposed(weight.detach(), stride[0], padding[0], x.shape[-1], block)
             self._prepared[key] = (weight, weight.detach().to(memory_format=torch.channels_last, copy=True), back)
         _, arranged, back = self._prepared[key]
 
         def convolve(x: Tensor) -> Tensor:
             return torch.conv2d(x, arranged, bias, stride, padding, dilation, groups)
 
-        return convolve(x) if back is None else _ThinConvolution.apply(x, convolve, back)
+        return convolve(x) if back is None else _BlockedConvolution.apply(x, convolve, back)

@@ -21,6 +21,8 @@ from aegislib.attacks.pgd import (
     refuse_masked,
 )
 
+PILOT = 128  # margins
+
 
 def class_margins(logits: Tensor, y: Tensor) -> Tensor:
     """z_c - z_y, (n, classes); -inf for the true class, and +inf where a logit is NaN."""
@@ -51,6 +53,8 @@ class MarginBank:
         self.worst = self.clean.clone()
         self.sample_steps = 0
         self._sighted = torch.zeros_like(self.y, dtype=torch.bool)
+        self._steps = torch.zeros_like(self.worst, dtype=torch.long)  # of the longest attack aimed at each margin
+        self._gains: dict[int, Tensor] = {}  # what the challenges of each length added to their margins
         self._generator = torch.Generator(x.device).manual_seed(seed)
 
     def fill(self, steps: int) -> "MarginBank":
@@ -60,12 +64,33 @@ class MarginBank:
         refuse_masked(~self._sighted & (self.worst.amax(1) < 0) & (self.ball.eps > 0))
         return self
 
-    def challenge(self, thresholds: Tensor, steps: int, rivals: int) -> int:
-        """Attack the inputs that look safe under `thresholds`, each towards its closest rivals; count the falls."""
-        safe = (shortfall(self.worst, self.y, thresholds) < 0).nonzero()[:, 0]
-        closest = (self.worst[safe] - thresholds).topk(min(rivals, len(thresholds) - 1)).indices
-        self._attack(safe.repeat_interleave(closest.shape[1]), closest.flatten(), steps)
-        return int((shortfall(self.worst[safe], self.y[safe], thresholds) >= 0).sum())
+    def challenge(self, thresholds: Tensor, steps: int) -> int:
+        """Attack harder the margins that could decide a verdict under `thresholds`. Returns how many inputs fell.
+
+        Those are the margins of safe inputs that lie closer to an error than the most that an attack of `steps`
+        has yet added to any margin. The closest go first, to find out how much that is. None is attacked twice alike.
+        """
+        stood = safe = shortfall(self.worst, self.y, thresholds) < 0
+        while True:
+            room = thresholds - thresholds[self.y, None] - self.worst
+            room = room.masked_fill(~safe[:, None] | (self._steps >= steps), math.inf)
+            gains = self._gains.get(steps)
+            reach = room.flatten().kthvalue(min(PILOT, room.numel())).values if gains is None else gains.max()
+            rows, targets = ((room <= reach) & room.isfinite()).nonzero().unbind(1)
+            if not len(rows):
+                return int((stood & ~safe).sum())
+            before = self.worst[rows, targets]
+            self._attack(rows, targets, steps)
+            gained = (self.worst[rows, targets] - before).nan_to_num(0, 0, 0)
+            self._gains[steps] = gained if gains is None else torch.cat([gains, gained])
+            safe = shortfall(self.worst, self.y, thresholds) < 0
+
+    def expected(self) -> Tensor:
+        """`worst`, plus the mean gain of each longer attack that a margin has not had yet.
+
+        Tuned on `worst` itself, thresholds would drift to wherever the attack has been lightest.
+        """
+        return self.worst + sum(gains.mean() * (self._steps < steps) for steps, gains in self._gains.items())
 
     def _attack(self, rows: Tensor, targets: Tensor, steps: int) -> None:
         with evaluating(self.model):
@@ -75,5 +100,6 @@ class MarginBank:
                 _, logits, sighted = climb(self.model, x, y, offsets, self.ball, steps=steps, start=start)
                 found = class_margins(logits, y).to(self.worst)
                 self.worst.scatter_reduce_(0, rows[batch, None].expand_as(found), found, "amax")
-                self._sighted[rows[batch][sighted]] = True
+                self._sighted.index_put_((rows[batch],), sighted, accumulate=True)
+        self._steps[rows, targets] = steps
         self.sample_steps += len(rows) * steps

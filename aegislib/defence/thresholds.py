@@ -14,6 +14,9 @@ from aegislib.errors import number_between, whole_number
 from aegislib.search.driver import minimize
 
 FLOOR_CONFIDENCE = 0.99
+# Every margin gets the first, short attack. The longer ones go only where they could change a verdict.
+FIRST_STEPS, LATER_STEPS = 2, (6, 40)
+ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -83,18 +86,21 @@ def tune_thresholds(
     """
     seed, ball = whole_number("seed", seed), Ball(number_between("eps", eps, 0), bounds)
     max_clean_drop = number_between("max_clean_drop", max_clean_drop, 0, 1)
-    bank = MarginBank(model, x, y, ball, seed).fill(steps=12)
+    bank = MarginBank(model, x, y, ball, seed).fill(FIRST_STEPS)
     untuned = bank.clean.new_zeros(bank.clean.shape[1])
     reach, winners = threshold_reach(bank.clean, bank.worst), [untuned]
 
     def solve() -> Tensor:
-        objective = threshold_objective(bank.clean, bank.worst, bank.y, max_clean_drop)
+        objective = threshold_objective(bank.clean, bank.expected(), bank.y, max_clean_drop)
         search = {"method": method, "evaluations": evaluations, "runs": 4, "seed": seed + len(winners)}
         result = minimize(objective, -reach, reach, start=torch.stack(winners), **search)  # type: ignore[arg-type]
         winners.append(result.x[result.fun.argmin()])
         return winners[-1]
 
-    best, fallen = cutting_plane(solve, lambda thresholds: bank.challenge(thresholds, steps=40, rivals=2), rounds=3)
-    bank.challenge(untuned, steps=40, rivals=1)  # so that the figure for comparison is not flattered
+    def attack(thresholds: Tensor) -> int:
+        return sum(bank.challenge(thresholds, steps) for steps in LATER_STEPS)
+
+    attack(untuned)
+    best, fallen = cutting_plane(solve, attack, ROUNDS)
     accuracies = [float(share_safe(table, bank.y, t)) for t in (best, untuned) for table in (bank.clean, bank.worst)]
     return TunedThresholds(best - best.mean(), *accuracies, fallen, bank.sample_steps)  # type: ignore[call-arg,arg-type]
