@@ -13,7 +13,7 @@ from aegislib.search.aapo import diversity, operator_chances, updated_credit
 from aegislib.search.ashade import CreditArchive
 from aegislib.search.driver import METHODS
 from aegislib.search.functions import FUNCTIONS, shifted_and_rotated, sphere
-from aegislib.search.problem import project_simplex
+from aegislib.search.problem import checked_problem, project_simplex
 from aegislib.search.shade import TERMINAL, Memory
 
 BOX = [-100] * 4, [100] * 4
@@ -21,7 +21,7 @@ every_method = pytest.mark.parametrize("method", METHODS)
 
 
 def problem(runs=1, dim=4):
-    return Search([0] * dim, [1] * dim, method="de", evaluations=100, runs=runs).problem
+    return checked_problem([0] * dim, [1] * dim, evaluations=100, runs=runs)
 
 
 @every_method

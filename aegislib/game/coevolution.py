@@ -16,7 +16,7 @@ from aegislib.game.emulator import Emulator
 from aegislib.game.surrogate import Surrogate, worth_evaluating
 from aegislib.search import operators as op
 from aegislib.search.ashade import CreditArchive, guided_trials
-from aegislib.search.driver import Search
+from aegislib.search.problem import checked_problem
 
 RED, BLUE = 0, 1
 
@@ -75,7 +75,7 @@ class _Side:
 class _Contest:
     def __init__(self, game: Emulator, settings: Settings, seed: int) -> None:
         self.game, self.settings, n = game, settings, settings.population
-        self.problem = Search(*game.box, method="ashade", evaluations=1, runs=game.runs, seed=seed).problem
+        self.problem = checked_problem(*game.box, evaluations=1, runs=game.runs, seed=seed)
         self.archive = CreditArchive.empty(self.problem, n)
         self.surrogates = [Surrogate(each) for each in self.problem.seeds()] if settings.surrogate else []
         self.fixed = (game.passive_red(), game.untuned_blue())

@@ -70,6 +70,8 @@ def aapo(
     first_diversity = diversity(problem, x)
     collapsed_for = torch.zeros_like(problem.spent)
     running = torch.ones_like(problem.spent, dtype=torch.bool)
+    swarm = operators.index("pso") if "pso" in operators else -1
+    next_look = 1  # no sooner than this could every run have stopped, so the device is not asked before
 
     for generation in itertools.count(1):
         if migrate_every and generation % migrate_every == 0:
@@ -81,9 +83,13 @@ def aapo(
         collapsed_for = (collapsed_for + 1) * (diversity_left < COLLAPSED).all(1)
         if patience is not None:
             running = running & (collapsed_for <= patience)
+            if generation == next_look:
+                wait = int(((patience + 1 - collapsed_for) * running).max())
+                if not wait:
+                    return
+                next_look += wait
         # A noisy generation cut short would compare trials with values from other draws.
-        running = running & (problem.spent + (2 * n if noisy else 1) <= problem.evaluations)
-        if not running.any():
+        if noisy and n + 2 * n * generation > problem.evaluations:
             return
 
         chances = operator_chances(credit, diversity_left)
@@ -99,7 +105,7 @@ def aapo(
 
         asked = torch.cat([x, trial], 1) if noisy else trial
         notes = {"chances": chances, "diversity": diversity_left, "credit": credit}
-        values = yield Ask(asked, running[:, None].expand(asked.shape[:2]), fresh=noisy, notes=notes)
+        values = yield Ask(asked, running=running, fresh=noisy, notes=notes)
         if noisy:
             fitness, values = values.split(n, 1)
 
@@ -107,5 +113,5 @@ def aapo(
         credit = updated_credit(credit, used, op.improvement(fitness, values), recency)
         x, fitness = op.replace_where(values < fitness, trial, values, x, fitness)
         # A particle flies on only while its candidate keeps choosing the swarm; otherwise it rests there.
-        flying = torch.tensor([name == "pso" for name in operators], device=x.device)[choice][..., None]
+        flying = (choice == swarm)[..., None]
         particle, velocity = torch.where(flying, trial, x), velocity * flying

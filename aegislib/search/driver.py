@@ -21,7 +21,7 @@ from aegislib.search.hho import hho
 from aegislib.search.jade import jade
 from aegislib.search.operators import take
 from aegislib.search.pareto import Front, extended
-from aegislib.search.problem import Optimizer, Problem
+from aegislib.search.problem import Optimizer, Problem, checked_problem
 from aegislib.search.pso import pso
 from aegislib.search.shade import lshade, shade
 
@@ -78,7 +78,10 @@ class Search:
     ) -> None:
         reuse_freed_blocks()
         self.method = method
-        self.problem = _problem(lower, upper, evaluations, runs, seed, simplex, start)
+        self.problem = checked_problem(
+            lower, upper, evaluations=evaluations, runs=runs, seed=seed, simplex=simplex, start=start
+        )
+        self._left = self.problem.evaluations  # to the run with most, counted here so that the device is not asked
         self._optimizer = _optimizer(self.problem, method, population, options)
         self._x = self.problem.empty(self.problem.dim).fill_(math.nan)
         self._fun = self.problem.empty().fill_(math.inf)
@@ -98,12 +101,14 @@ class Search:
         """Report the values of the last batch: (runs, n), or (runs, n, objectives) for nsga2."""
         values = self._checked(values)
         active = self.active if values.ndim == 2 else self.active[..., None]
-        values = values.masked_fill(values.isnan() | ~active, math.inf)
-        self.problem.spent = self.problem.spent + self.active.sum(1)
+        values = values.nan_to_num(math.inf, math.inf, -math.inf).masked_fill_(~active, math.inf)
+        self.problem.spent = self.problem.spent + self._count
         self._crown(values)
-        told = values.new_full((*self._asked.x.shape[:2], *values.shape[2:]), math.inf)
-        told[torch.arange(len(told), device=told.device)[:, None], self._slots] = values
-        self._advance(told)
+        if self._slots is not None:
+            told = values.new_full((*self._asked.x.shape[:2], *values.shape[2:]), math.inf)
+            told[torch.arange(len(told), device=told.device)[:, None], self._slots] = values
+            values = told
+        self._advance(values)
         self._prepare()
 
     def result(self) -> Result:
@@ -114,7 +119,7 @@ class Search:
         return Result(self._x, self._fun, history, spent, self._fronts)
 
     def _advance(self, values: Tensor) -> None:
-        self.done = bool((self.problem.spent >= self.problem.evaluations).all())
+        self.done = not self._left
         if not self.done:
             try:
                 self._asked = self._optimizer.send(values)
@@ -124,16 +129,20 @@ class Search:
     def _prepare(self) -> None:
         """Cut the optimizer's request to the budget, and pack the active candidates to the left."""
         while not self.done:
-            x, wanted = self._asked.x, self._asked.active
-            place = torch.arange(x.shape[1], device=x.device).expand(x.shape[:2])
-            count = x.shape[1] if wanted is None else wanted.sum(1)
-            count = (self.problem.evaluations - self.problem.spent).clamp_max(count)
-            width = int(count.max())
+            x, wanted, running = self._asked.x, self._asked.active, self._asked.running
+            place, left = torch.arange(x.shape[1], device=x.device), self.problem.evaluations - self.problem.spent
+            left = left if running is None else left * running
+            if wanted is None:
+                width = min(x.shape[1], self._left)
+                self._count, self._left = left.clamp_max(width), self._left - width
+                self._slots = None if width == x.shape[1] else place[:width].expand(len(x), -1)
+            else:
+                self._count = left.minimum(wanted.sum(1))
+                width, self._left = torch.stack([self._count.max(), (left - self._count).max()]).tolist()
+                self._slots = (~wanted).argsort(dim=1, stable=True)[:, :width]
             if width:
-                order = place if wanted is None else (~wanted).argsort(dim=1, stable=True)
-                self._slots, self.active = order[:, :width], place[:, :width] < count[:, None]
-                self._batch = self.problem.onto_simplex(x[:, :width] if wanted is None else take(x, self._slots))
-                self.notes = self._asked.notes
+                self._batch = self.problem.onto_simplex(x if self._slots is None else take(x, self._slots))
+                self.active, self.notes = place[:width] < self._count[:, None], self._asked.notes
                 return
             self._advance(x.new_full(x.shape[:2], math.inf))
 
@@ -190,37 +199,6 @@ def minimize(
     while not search.done:
         search.tell(f(search.ask()))
     return search.result()
-
-
-def _bounds(lower: Any, upper: Any) -> tuple[Tensor, Tensor]:
-    given = [bound for bound in (lower, upper) if isinstance(bound, Tensor)]
-    dtype = next((bound.dtype for bound in given if bound.is_floating_point()), torch.float64)
-    device = given[0].device if given else None
-    try:
-        low, high = torch.broadcast_tensors(*(torch.as_tensor(b, dtype=dtype, device=device) for b in (lower, upper)))
-    except (TypeError, ValueError, RuntimeError):
-        raise InputError("the bounds lower and upper must be sequences of numbers of one length") from None
-    if low.ndim != 1 or not len(low):
-        raise InputError(f"the bounds must have shape (dim,), not {tuple(low.shape)}")
-    if not (high - low).isfinite().all():
-        raise InputError("the bounds must be finite")
-    if (low > high).any():
-        raise InputError(f"the lower bound is above the upper bound in coordinate {int((low > high).nonzero()[0])}")
-    return low.detach().contiguous(), high.detach().contiguous()
-
-
-def _problem(lower: Any, upper: Any, evaluations: int, runs: int, seed: int, simplex: int, start: Any) -> Problem:
-    low, high = _bounds(lower, upper)
-    runs, simplex = whole_number("runs", runs, 1), whole_number("simplex", simplex)
-    if simplex > len(low) or (low[:simplex] != 0).any() or (high[:simplex] != 1).any():
-        raise InputError(f"simplex={simplex} needs bounds of 0 and 1 on the first {simplex} coordinates")
-    if start is not None:
-        start = torch.atleast_2d(torch.as_tensor(start, dtype=low.dtype, device=low.device))
-        if start.shape[-1] != len(low) or not ((low <= start) & (start <= high)).all():
-            raise InputError(f"start must hold points of {len(low)} coordinates within the bounds")
-    generator = torch.Generator(low.device).manual_seed(whole_number("seed", seed))
-    spent = torch.zeros(runs, dtype=torch.long, device=low.device)
-    return Problem(low, high, runs, whole_number("evaluations", evaluations, 1), generator, spent, simplex, start)
 
 
 def _optimizer(problem: Problem, method: str, population: int | None, options: dict[str, Any]) -> Optimizer:

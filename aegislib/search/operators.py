@@ -49,21 +49,23 @@ def rand_1(problem: Problem, x: Tensor, scale: Tensor | float) -> Tensor:
 def binomial_crossover(problem: Problem, x: Tensor, mutant: Tensor, rate: Tensor | float) -> Tensor:
     """Take each coordinate from `mutant` with probability `rate`, and always at least one."""
     _, n, dim = x.shape
-    swap = problem.coin(torch.as_tensor(rate, device=x.device), n, dim)
+    swap = problem.coin(rate, n, dim).scatter_(2, problem.integers(dim, n, 1), 1)
     # At weights of 0 and 1 lerp is exact, and unlike `where` it does not branch on a random mask.
-    return torch.lerp(x, mutant, swap.scatter_(2, problem.integers(dim, n, 1), True).view(torch.uint8).to(x))
+    return torch.lerp(x, mutant, swap.to(x))
 
 
 def midpoint_repair(problem: Problem, trial: Tensor, parent: Tensor) -> Tensor:
-    """Move each coordinate that left the box to halfway between its parent and the bound it crossed."""
+    """Move each coordinate that left the box to halfway between its parent and the bound it crossed.
+
+    `trial` is overwritten.
+    """
     inside = problem.clamp(trial)
-    crossed = (trial - inside).sign_().abs_()
-    return inside.lerp_(parent, crossed.mul_(0.5))
+    return inside.lerp_(parent, trial.ne_(inside).mul_(0.5))
 
 
 def draw_scale_and_rate(problem: Problem, scale: Tensor, rate: Tensor, n: int) -> tuple[Tensor, Tensor]:
     """F ~ Cauchy(scale, 0.1) given F > 0, cut at 1, and CR ~ Normal(rate, 0.1) cut to [0, 1]. Each (runs, n)."""
-    angle = torch.lerp(torch.atan(-10 * scale), scale.new_tensor(math.pi / 2), problem.uniform(n))
+    angle = torch.lerp(torch.atan(-10 * scale), scale.new_full((), math.pi / 2), problem.uniform(n))
     return (scale + 0.1 * angle.tan()).clamp(1e-12, 1), (rate + 0.1 * problem.normal(n)).clamp(0, 1)
 
 

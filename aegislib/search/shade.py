@@ -35,7 +35,7 @@ class Memory:
         old_scale, old_rate = self.scale.gather(1, self.position), self.rate.gather(1, self.position)
         improved = (gain > 0).any(1, keepdim=True)
         if lehmer_rate:
-            new_rate = op.weighted_mean(rate, gain * rate, old_rate.new_tensor(TERMINAL))
+            new_rate = op.weighted_mean(rate, gain * rate, old_rate.new_full((), TERMINAL))
             new_rate = torch.where(improved & (old_rate != TERMINAL), new_rate, old_rate)
         else:
             new_rate = op.weighted_mean(rate, gain, old_rate)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from aegislib.attacks.margins import share_safe
 from aegislib.defence.thresholds import threshold_objective, threshold_reach
-from aegislib.search.driver import Search, minimize
+from aegislib.search.driver import minimize
+from aegislib.search.problem import checked_problem
 
 Objective = Callable[[Tensor], Tensor]
 OPTIMIZERS = ["aapo", "ga", "pso", "de", "shade", "cmaes"]
@@ -32,7 +33,7 @@ def fit(
         result = minimize(objective, lower, upper, method=method, **{"population": POPULATION} | defaults | settings)  # type: ignore[arg-type]
         return result.x[result.fun.argmin()], int(result.evaluations.sum())
 
-    problem = Search(lower, upper, method="de", **settings).problem
+    problem = checked_problem(lower, upper, **settings)
     if method == "random":
         tried = problem.sample(problem.evaluations)[0]
     else:
