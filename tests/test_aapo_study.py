@@ -8,7 +8,7 @@ from scipy import stats
 from aegislib import minimize
 from aegislib.attacks.margins import MarginBank, share_safe
 from aegislib.attacks.pgd import Ball, accuracy, robust_accuracy
-from aegislib.attacks.queries import query_attack
+from aegislib.attacks.queries import STRETCH, query_attack
 from aegislib.defence.network_certificates import smoothed_radius
 from aegislib.defence.optimum import best_thresholds
 from aegislib.defence.thresholds import threshold_reach
@@ -55,7 +55,7 @@ def test_query_attacks_count_queries_and_stay_in_the_ball(network, digits, label
         return torch.nn.functional.one_hot(logits.argmax(1), 10).float() if labels_only else logits
 
     found, after = query_attack(counted, x, y, eps=0.25, queries=400, labels_only=labels_only)
-    assert sum(asked) == after.clamp(max=400).sum()
+    assert sum(asked) == (1 + STRETCH * ((after - 1) / STRETCH).ceil()).clamp(max=400).sum()
     assert (found - x).abs().max() <= 0.25 + 1e-6 and found.min() >= 0 and found.max() <= 1
     assert torch.equal(network(found).argmax(1) != y, after.isfinite())
     assert (

@@ -11,7 +11,7 @@ from torch import nn
 import aegislib
 from aegislib import InputError
 from aegislib.attacks.table_search import towards_faces, worst_moves
-from aegislib.defence.candidates import trainer_for, validation_bank
+from aegislib.defence.candidates import trainer_for, validation_bank, without_family
 from aegislib.defence.cap import allowed_alerts, benign_rows_needed, capped_threshold
 from aegislib.defence.certificates import certified
 from aegislib.defence.measures import wilson
@@ -19,6 +19,7 @@ from aegislib.defence.rows import joined
 from aegislib.defence.task import prepare
 from aegislib.defence.weighting import missed_attacks, tune_weights
 from aegislib.models.classifier import initialised
+from aegislib.models.ensemble import Detector
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +97,9 @@ def test_hardening_banks_real_evasions_until_they_dry_up(trainer, bank):
 @pytest.mark.parametrize("constant", [0.0, 1.0])
 def test_alerting_on_everything_or_nothing_never_ranks_first(bank, constant):
     class Constant:
+        def on(self, device):
+            return self
+
         def probability(self, x):
             return torch.full((len(x),), constant)
 
@@ -192,3 +196,17 @@ def test_evaluate_repeats_the_figures_of_tune(policy, flows, task):
     attacks_only = aegislib.evaluate(policy, flows.query("label == 'Scan'"), pad=0, packets=0, delay=0, queries=8)
     assert attacks_only["false_positive_rate"] is None
     assert attacks_only["certified_recall"] == attacks_only["clean_recall"]
+
+
+def test_a_family_left_out_leaves_no_trace(task):
+    """Swapping its rows for others changes nothing, in the members that learn from earlier fits too."""
+    data = task.train.thinned(300, 800, 0)
+    gone = torch.tensor((data.about["family"] == "Beacon").to_numpy())
+    swapped = replace(data, rows=torch.where(gone[:, None], data.rows.roll(1, 0), data.rows))
+    scores = []
+    for rows in (data, swapped):
+        trainer = trainer_for(rows, task.threat, 0.01, 0)
+        members = {name: trainer.member(name) for name in ("focused", "retrained")}
+        refitted = without_family(Detector(members, torch.tensor([0.5, 0.5]), 0.5), trainer, "Beacon")
+        scores.append(refitted.score(task.threat.schema.features(task.test.rows)))
+    assert torch.equal(*scores)

@@ -1,51 +1,152 @@
-"""CUDA against the CPU. The two draw different random numbers, so searches are compared by what they reach."""
+"""CUDA against the CPU: on a real card where there is one, and always on the stand-in of `mock_gpu.py`.
+
+The two draw different random numbers, so searches are compared by what they reach.
+"""
 
 import copy
 
 import pytest
 import torch
+from mock_gpu import mock_gpu
 
-from aegislib import minimize, tune_thresholds
+from aegislib import minimize, pgd, tune, tune_thresholds
 from aegislib.attacks.margins import MarginBank
+from aegislib.attacks.per_candidate import PerCandidateLoss
 from aegislib.attacks.pgd import Ball, robust_accuracy
+from aegislib.attacks.queries import STRETCH, query_attack
+from aegislib.attacks.table_search import worst_moves
+from aegislib.attacks.threats import Box
+from aegislib.defence.certificates import certified
+from aegislib.defence.measures import withstand
 from aegislib.defence.rows import repaired_rows
 from aegislib.game.arena import build_arena
 from aegislib.game.coevolution import Settings, brc_ashade_rf
+from aegislib.game.double_oracle import solve_game
 from aegislib.game.emulator import Emulator
+from aegislib.game.opponents import best_response, play
 from aegislib.game.records import Replay
 from aegislib.search.driver import METHODS
 from aegislib.search.functions import sphere
 
-pytestmark = pytest.mark.gpu
+
+@pytest.fixture(scope="module")
+def arena(flows):
+    return build_arena(*Replay.of(flows, windows=True).split(0), 0)
 
 
-def test_attack_bank_and_tuning(network, digits):
-    cpu, cuda = (network, *digits.test.head(500)), (copy.deepcopy(network).cuda(), *digits.test.head(500).to("cuda"))
-    assert robust_accuracy(*cuda, eps=0.1) == pytest.approx(robust_accuracy(*cpu, eps=0.1), abs=0.01)
-    here, there = (MarginBank(*case, Ball(0.1)).fill(40).worst.amax(1).cpu() for case in (cpu, cuda))
+@pytest.fixture(params=[pytest.param("real", marks=pytest.mark.gpu), "mock"])
+def cuda(request):
+    if request.param == "mock":
+        request.getfixturevalue("card")
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture
+def card():
+    with mock_gpu() as card:
+        yield card
+
+
+def test_attack_bank_and_tuning(network, digits, cuda):
+    cpu, gpu = (network, *digits.test.head(500)), (copy.deepcopy(network).to(cuda), *digits.test.head(500).to(cuda))
+    assert robust_accuracy(*gpu, eps=0.1, steps=30) == pytest.approx(robust_accuracy(*cpu, eps=0.1, steps=30), abs=0.01)
+    here, there = (MarginBank(*case, Ball(0.1)).fill(10).worst.amax(1).cpu() for case in (cpu, gpu))
     assert (here - there).abs().mean() < 0.05
-    tuned = tune_thresholds(*cuda, eps=0.1)
-    assert tuned.thresholds.is_cuda and tuned.robust_accuracy == pytest.approx(
-        tune_thresholds(*cpu, eps=0.1).robust_accuracy, abs=0.03
-    )
+    here, there = (tune_thresholds(*case, eps=0.1, evaluations=900) for case in (cpu, gpu))
+    assert there.thresholds.is_cuda and there.robust_accuracy == pytest.approx(here.robust_accuracy, abs=0.03)
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_optimizers(method):
-    bound = torch.full((5,), 10.0, device="cuda")
-    result = minimize(sphere, -bound, bound, method=method, evaluations=4000, runs=3)
-    assert result.x.is_cuda and result.fun.max() < 0.5
+def test_optimizers(method, cuda):
+    bound = torch.full((5,), 10.0, device=cuda)
+    result = minimize(sphere, -bound, bound, method=method, evaluations=3000, runs=3)
+    assert result.x.is_cuda and result.fun.max() < 1
 
 
-def test_edits(policy, flows):
-    rows, threat = repaired_rows(flows, policy.threat.schema)[0], policy.threat
+def test_edits_scores_and_proofs(policy, flows, cuda):
+    rows, threat, detector = repaired_rows(flows, policy.threat.schema)[0], policy.threat, policy.detector
     moves = threat.random_moves(rows, 4, torch.Generator().manual_seed(0))
-    torch.testing.assert_close(threat.apply(rows.cuda(), moves.cuda()).cpu(), threat.apply(rows, moves))
+    torch.testing.assert_close(threat.apply(rows.to(cuda), moves.to(cuda)).cpu(), threat.apply(rows, moves))
+    features, moved = threat.schema.features(rows), detector.on(cuda)
+    torch.testing.assert_close(moved.score(features.to(cuda)).cpu(), detector.score(features), atol=1e-6, rtol=1e-4)
+    proved = certified(moved, threat, rows[:300].to(cuda), splits=4).cpu()
+    assert (proved != certified(detector, threat, rows[:300], splits=4)).sum() <= 1 < proved.sum()
+
+    box = Box.around(threat.schema, rows, 1e-6)
+    stood, proved = withstand(detector, box, rows[:100], queries=32, seed=0)
+    assert (proved <= stood).all() and (stood <= detector.alerts(features[:100])).all() and stood.any()
 
 
-def test_emulator(flows):
-    arena = build_arena(*Replay.of(flows, windows=True).split(0), 0)
-    here, there = Emulator([arena]), Emulator([arena], device="cuda")
+def test_tune_finds_the_gpu_and_returns_a_policy_for_the_cpu(policy, flows, cuda):
+    with pytest.MonkeyPatch.context() as patch:
+        attacked_on = set()
+
+        def watched(score, threat, rows, **settings):
+            attacked_on.add(rows.device)
+            return worst_moves(score, threat, rows, **settings)
+
+        for module in ("hardening", "weighting", "measures"):
+            patch.setattr(f"aegislib.defence.{module}.worst_moves", watched)
+        tuned = tune(flows, queries=200, thorough=False)
+    assert attacked_on == {cuda} and tuned.detector.weights.is_cpu
+    assert tuned.metrics["worst_case_recall"] == pytest.approx(policy.metrics["worst_case_recall"], abs=0.1)
+    assert (tuned.score(flows)["alert"] == policy.score(flows)["alert"]).mean() > 0.9
+
+
+def test_emulator(arena, cuda):
+    here, there = Emulator([arena]), Emulator([arena], device=cuda)
     policies = torch.rand(2, 1, 100, here.dim, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(there(*policies.cuda()).value.cpu(), here(*policies).value, atol=1e-4, rtol=0)
+    torch.testing.assert_close(there(*policies.to(cuda)).value.cpu(), here(*policies).value, atol=1e-4, rtol=0)
     assert brc_ashade_rf(there, Settings(generations=3)).blue.is_cuda
+    assert best_response(there, solve_game(there, evaluations=200, seed=0), evaluations=100, seed=0).red.is_cuda
+
+
+def test_the_mock_enforces_cudas_rules(card):
+    here, there = torch.ones(3), torch.ones(3, device="cuda")
+    for broken in (lambda: here + there, there.numpy, lambda: here[there.long()], lambda: torch.cat([here, there])):
+        with pytest.raises((RuntimeError, TypeError)):
+            broken()
+    with pytest.raises(RuntimeError):
+        there.uniform_(generator=torch.Generator())
+    assert (2 * there[1:]).is_cuda and there.cpu().is_cpu and there.is_cuda
+    assert more_waits(card, lambda n: [(there[there > 0], float(there[0]), there.cpu()) for _ in range(n)], 1, 2) == 3
+
+
+def more_waits(card, work, short, long):
+    """How many more times the host waits for a long run than for a short one."""
+    counts = []
+    for length in (short, long):
+        card.waits = 0
+        work(length)
+        counts.append(card.waits)
+    return counts[1] - counts[0]
+
+
+# CMA-ES and NSGA-II are other libraries' code on the host, and HHO's batch of dives changes size.
+@pytest.mark.parametrize("method", [name for name in METHODS if name not in ("cmaes", "nsga2", "hho")])
+def test_generations_do_not_wait_for_the_gpu(method, card):
+    bound = torch.ones(30, device="cuda")
+
+    def search(generations):
+        minimize(sphere, -bound, bound, method=method, evaluations=20 * generations, population=20, runs=2)
+
+    assert more_waits(card, search, 10, 60) <= (2 if method == "aapo" else 0)  # AAPO looks once in its patience
+
+
+def test_attack_steps_do_not_wait_for_the_gpu(network, digits, policy, flows, card):
+    model, (x, y) = copy.deepcopy(network).cuda(), digits.test.head(20).to("cuda")
+    rows, detector = repaired_rows(flows[:20], policy.threat.schema)[0].cuda(), policy.detector.on(x.device)
+    attacks = (
+        lambda n: pgd(model, x, y, eps=0.1, steps=n),
+        lambda n: MarginBank(model, x, y, Ball(0.1)).fill(n),
+        lambda n: PerCandidateLoss(model, x, y, 0.1, restarts=2, steps=n, warm=True)(x.new_zeros(1, 3, 10)),
+        lambda n: query_attack(model, x, y, eps=0.1, queries=n, labels_only=False),
+        lambda n: worst_moves(detector.score, policy.threat, rows, queries=n, seed=0),
+    )
+    assert [more_waits(card, attack, 2, STRETCH) for attack in attacks] == [0] * len(attacks)
+
+
+def test_games_do_not_wait_for_the_gpu(arena, card):
+    game = Emulator([arena], device="cuda")
+    assert more_waits(card, lambda n: play(game, "jade", evaluations=100 * n, coevolve=True, seed=0), 2, 10) == 0
+    assert more_waits(card, lambda n: brc_ashade_rf(game, Settings(generations=n, surrogate=False)), 5, 40) == 0

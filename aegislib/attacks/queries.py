@@ -11,6 +11,8 @@ from torch import Tensor
 
 from aegislib.attacks.pgd import Ball, Model, logits_of, margin
 
+STRETCH = 16  # queries between looks at which rows are left, since each look makes a GPU wait
+
 
 class Queried(NamedTuple):
     """x: an input within the ball for each row. fooled_after: the queries that it took, or inf if it holds."""
@@ -34,6 +36,10 @@ def _patched(signs: Tensor, share: float, generator: torch.Generator) -> Tensor:
     return torch.where(band(height)[:, None, :, None] & band(width)[:, None, None], sign, signs)
 
 
+def _update(state: Tensor, rows: Tensor, chosen: Tensor, new: Tensor | int) -> None:
+    state[rows] = torch.where(chosen.view(-1, *[1] * (state.ndim - 1)), new, state[rows])
+
+
 def query_attack(
     model: Model, x: Tensor, y: Tensor, *, eps: float, queries: int, labels_only: bool, seed: int = 0
 ) -> Queried:
@@ -49,19 +55,23 @@ def query_attack(
     signs = (2.0 * torch.randint(2, x[:, :, :1].shape, generator=generator, device=x.device) - 1).expand_as(x).clone()
     radius = torch.full_like(best, 1.0 if labels_only else eps)
     started = torch.zeros_like(y, dtype=torch.bool)
-    for query in range(2, queries + 1):
+    for first in range(2, queries + 1, STRETCH):
         live = fooled_after.isinf().nonzero()[:, 0]
         if not len(live):
             break
-        trial = _patched(signs[live], (0.1 if labels_only else 0.5) / (1 + 200 * query / queries), generator)
-        reach = (radius[live] * torch.where(started[live], 0.985, 1)).clamp(min=eps)
-        point = (x[live] + reach.view(-1, 1, 1, 1) * trial).clamp(0, 1)
-        within = reach <= eps
-        point = torch.where(within.view(-1, 1, 1, 1), point.clamp(low[live], high[live]), point)
-        margins = margin(logits_of(model, point), y[live])
-        wrong = margins >= 0
-        keep = wrong | ~started[live] if labels_only else margins > best[live]
-        signs[live[keep]], best[live[keep]], radius[live[keep]] = trial[keep], margins[keep], reach[keep]
-        started[live[wrong]] = True
-        found[live[wrong & within]], fooled_after[live[wrong & within]] = point[wrong & within], float(query)
+        for query in range(first, min(first + STRETCH, queries + 1)):
+            trial = _patched(signs[live], (0.1 if labels_only else 0.5) / (1 + 200 * query / queries), generator)
+            reach = (radius[live] * torch.where(started[live], 0.985, 1)).clamp(min=eps)
+            point = (x[live] + reach.view(-1, 1, 1, 1) * trial).clamp(0, 1)
+            within = reach <= eps
+            point = torch.where(within.view(-1, 1, 1, 1), point.clamp(low[live], high[live]), point)
+            margins = margin(logits_of(model, point), y[live])
+            wrong = margins >= 0
+            keep = wrong | ~started[live] if labels_only else margins > best[live]
+            fooled = wrong & within & fooled_after[live].isinf()
+            for state, new in ((signs, trial), (best, margins), (radius, reach)):
+                _update(state, live, keep, new)
+            started[live] |= wrong
+            _update(found, live, fooled, point)
+            _update(fooled_after, live, fooled, query)
     return Queried(found, fooled_after)

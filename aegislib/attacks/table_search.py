@@ -57,12 +57,13 @@ def worst_moves(
 
     def keep(chosen: Tensor, values: Tensor, points: Tensor) -> None:
         better = values < lowest[chosen]
-        lowest[chosen[better]], best[chosen[better]] = values[better], points[better].clamp(0, 1)
+        best[chosen] = torch.where(better[:, None], points.clamp(0, 1), best[chosen])
+        lowest[chosen] = torch.where(better, values, lowest[chosen])
 
     def try_points(chosen: Tensor, unit: Tensor) -> None:
         if len(chosen):
             values, index = scores_of(score, threat, rows[chosen], unit).min(1)
-            keep(chosen, values, unit.expand(len(chosen), -1, -1)[torch.arange(len(chosen)), index])
+            keep(chosen, values, unit.take_along_dim(index[:, None, None], 1)[:, 0])
 
     try_points(live(), best[:1, None].clone())
     if hints is not None:

@@ -49,6 +49,10 @@ def _stacked(columns: Any) -> Tensor:
     return torch.stack(torch.broadcast_tensors(*(column.float() for column in columns))).movedim(0, -1)
 
 
+def _unit_draws(rows: Tensor, count: int, dim: int, generator: torch.Generator) -> Tensor:
+    return torch.rand(len(rows), count, dim, generator=generator, dtype=rows.dtype, device=generator.device).to(rows)
+
+
 @dataclass(frozen=True)
 class Budget:
     """pad: bytes a packet. packets: appended packets. delay: seconds."""
@@ -115,9 +119,9 @@ class Edits:
 
     def random_moves(self, rows: Tensor, count: int, generator: torch.Generator) -> Tensor:
         """Moves drawn evenly from the budget, with no aim."""
-        unit = torch.rand(len(rows), count, self.dim, generator=generator, dtype=rows.dtype)
+        unit = _unit_draws(rows, count, self.dim, generator)
         unit[..., 3] *= unit[..., 1]  # acknowledgements, of the packets appended
-        return self._whole(rows, unit.to(rows))
+        return self._whole(rows, unit)
 
     def _whole(self, rows: Tensor, unit: Tensor) -> Tensor:
         limits = self.limits(rows)[:, None]
@@ -171,11 +175,12 @@ class Box:
         return unit.to(rows).expand(len(rows), -1, -1)
 
     def random_moves(self, rows: Tensor, count: int, generator: torch.Generator) -> Tensor:
-        return torch.rand(len(rows), count, self.dim, generator=generator, dtype=rows.dtype).to(rows)
+        return _unit_draws(rows, count, self.dim, generator)
 
     def apply(self, rows: Tensor, moves: Tensor) -> Tensor:
         """A feature stays within the training range, or no further outside it than it was."""
-        x, least, most = self.schema.features(rows)[:, None].double(), self.least.to(rows), self.most.to(rows)
+        x = self.schema.features(rows)[:, None].double()
+        least, most = (end.to(rows, non_blocking=True) for end in (self.least, self.most))
         moved = x + (2 * moves - 1) * (self.eps * (most - least))
         return moved.clamp(least.minimum(x), most.maximum(x)).float()
 

@@ -51,7 +51,7 @@ def fitted(trainer: Trainer, names: Iterable[str], description: str) -> tuple[di
     """The named members, and their out-of-fold outputs on the benign training rows, (rows, members)."""
     members, outputs = {}, []
     for name in progress(list(names), description):
-        members[name] = trainer.harden() if name == "retrained" else trainer.fit(name)
+        members[name] = trainer.member(name)
         outputs.append(trainer.out_of_fold(name))
     return members, torch.stack(outputs, 1)
 
@@ -72,7 +72,7 @@ def _weighted_foreign(data: Labelled, threat: Threat, max_fpr: float, seed: int,
     sample = data.thinned(VALIDATION_ATTACKS, VALIDATION_BENIGN, seed)
     bank = FlowBank.build(members, threat, sample, outputs, max_fpr, seed)
     tuned, fallen = tune_weights(bank, missed_attacks(bank))
-    scores = blend(bank.only(list(tuned.members)).benign, tuned.weights)
+    scores = blend(bank.only(list(tuned.members)).benign.cpu(), tuned.weights)
     return Candidates({"plain": bank.evenly_weighted(), "tuned": tuned}, None, benign.about, scores, {"tuning": fallen})
 
 
@@ -88,7 +88,7 @@ def build_candidates(
     plain, rounds = bank.only(list(PLAIN)), {"hardening": first.fallen}
     chosen = {"plain": plain.evenly_weighted()}
     chosen["tuned"], rounds["tuning"] = tune_weights(plain, missed_attacks(plain))
-    even = chosen["plain"].weights
+    even = chosen["plain"].weights.to(bank.rows.device)
     noise_limit = max(float(plain.edited_benign_rate(even, plain.threshold(even))), 2 * max_fpr)
     bank = bank.sharpened()
     chosen["hardened"], rounds["selection"] = tune_weights(bank, missed_or_unproved(bank, noise_limit))
@@ -116,11 +116,13 @@ def _refitted(
 
 
 def without_family(deployed: Detector, trainer: Trainer, family: str) -> Detector:
-    """The deployed detector, refitted as if `family` had never been seen.
+    """The deployed members, trained afresh on rows without `family`, under the deployed weights.
 
-    In place of cross-fitting, it trains on half the benign rows and is calibrated on the rest.
+    To save time they train on half the benign rows, are calibrated on the rest, and get one round of hardening.
     """
-    spare = torch.zeros_like(trainer.is_attack).index_fill(0, (~trainer.is_attack).nonzero()[::2, 0], True)
-    keep = torch.tensor((trainer.data.about["family"] != family).to_numpy()) & ~spare
-    members = {name: trainer.fit(name, keep) for name in deployed.members}
-    return _refitted(deployed, members, member_outputs(members, trainer.features[spare]), trainer.max_fpr)[0]
+    rest = trainer.data[(trainer.data.about["family"] != family).to_numpy()]
+    spare = rest.spare_benign(2)
+    kept_back = trainer.threat.schema.features(rest[spare].rows)
+    fresh = Trainer(rest[~spare], trainer.threat, trainer.max_fpr, trainer.seed, kept_back, rounds=1)
+    members = {name: fresh.member(name) for name in deployed.members}
+    return _refitted(deployed, members, member_outputs(members, kept_back), trainer.max_fpr)[0]

@@ -13,6 +13,7 @@ from aegislib.attacks.features import trend
 from aegislib.attacks.table_search import towards_faces, worst_moves
 from aegislib.attacks.threats import Edits, Threat
 from aegislib.defence.rows import Labelled
+from aegislib.devices import best_device
 from aegislib.models.ensemble import PLAIN, Member, train_boosting
 
 EDITED_BENIGN_WEIGHT = 0.25  # against edited attacks; at 0, "looks edited" becomes the attack signal
@@ -28,7 +29,8 @@ FOCUS = 5
 class Trainer:
     """Fits any member on any subset of the training rows, with the same edits each time.
 
-    found: for each round of `harden`, the rows that fell and their edited features.
+    kept_back: the features of other benign rows. If given, they stand in for cross-fitting, at a fifth of its cost.
+    found: for each round of hardening, the rows that fell and their edited features.
     fallen: how many of those had not fallen before.
     """
 
@@ -36,8 +38,11 @@ class Trainer:
     threat: Threat
     max_fpr: float
     seed: int
+    kept_back: Tensor | None = None
+    rounds: int = ROUNDS
     found: list[tuple[Tensor, Tensor]] = field(default_factory=list)
     fallen: list[int] = field(default_factory=list)
+    _members: dict[str, Member] = field(default_factory=dict)
     _out_of_fold: dict[str, Tensor] = field(default_factory=dict)
 
     @property
@@ -71,19 +76,27 @@ class Trainer:
     @cached_property
     def _focus(self) -> Tensor:
         strict = self.out_of_fold("monotone").quantile(1 - self.max_fpr / 2)
-        return torch.where(self.is_attack & (self.fit("monotone").probability(self.features) <= strict), FOCUS, 1)
+        return torch.where(self.is_attack & (self.member("monotone").probability(self.features) <= strict), FOCUS, 1)
+
+    def member(self, name: str) -> Member:
+        """Fitted on all the rows, once."""
+        if name not in self._members:
+            self._members[name] = self._harden() if name == "retrained" else self._fit(name)
+        return self._members[name]
 
     def out_of_fold(self, name: str) -> Tensor:
         """Each benign row's probability from a copy of the member that never saw its stretch of time."""
+        if self.kept_back is not None:
+            return self.member(name).probability(self.kept_back)
         if name not in self._out_of_fold:
             folds, everyone = (~self.is_attack).nonzero()[:, 0].tensor_split(FOLDS), torch.ones_like(self.is_attack)
             copies = (
-                self.fit(name, everyone.index_fill(0, fold, False)).probability(self.features[fold]) for fold in folds
+                self._fit(name, everyone.index_fill(0, fold, False)).probability(self.features[fold]) for fold in folds
             )
             self._out_of_fold[name] = torch.cat(list(copies))
         return self._out_of_fold[name]
 
-    def fit(self, name: str, keep: Tensor | None = None) -> Member:
+    def _fit(self, name: str, keep: Tensor | None = None) -> Member:
         """keep: (n,), the rows to train on; None is all."""
         keep = torch.ones_like(self.is_attack) if keep is None else keep
         if name in PLAIN:
@@ -112,29 +125,25 @@ class Trainer:
             monotone=list(steady.values()) if steady and name in MONOTONE else None,
         )
 
-    def harden(self) -> Member:
+    def _harden(self) -> Member:
         """Retrain, reset the threshold, attack afresh and bank what evades, until no new row falls.
 
         Meanwhile a quarter of the benign rows are held out to set a working threshold.
         """
-        attacks, spare = self.is_attack.nonzero()[:, 0], (~self.is_attack).nonzero()[::FOLDS, 0]
-        keep, fell_before = (
-            torch.ones_like(self.is_attack).index_fill(0, spare, False),
-            torch.zeros_like(self.is_attack),
-        )
+        attacks, spare = self.is_attack.nonzero()[:, 0], torch.tensor(self.data.spare_benign(FOLDS))
+        fell_before = torch.zeros_like(spare)
 
         def attack(member: Member) -> int:
             threshold = member.probability(self.features[spare]).quantile(1 - self.max_fpr / 2)
             caught = attacks[member.probability(self.features[attacks]) > threshold]
             seed = self.seed + 1 + len(self.found)
-            scores, moves = worst_moves(
-                member.probability, self.threat, self.data.rows[caught], queries=QUERIES, seed=seed
-            )
+            score, rows = member.on(best_device()).probability, self.data.rows[caught].to(best_device())
+            scores, moves = (each.cpu() for each in worst_moves(score, self.threat, rows, queries=QUERIES, seed=seed))
             fell, moves = caught[scores <= threshold], moves[scores <= threshold]
             self.found.append((fell, self.threat.apply(self.data.rows[fell], moves[:, None])[:, 0]))
             new = int((~fell_before[fell]).sum())
             fell_before[fell] = True
             return new
 
-        _, self.fallen = cutting_plane(lambda: self.fit("retrained", keep), attack, ROUNDS)
-        return self.fit("retrained")
+        _, self.fallen = cutting_plane(lambda: self._fit("retrained", ~spare), attack, self.rounds)
+        return self._fit("retrained")

@@ -15,6 +15,7 @@ from aegislib.data.cells import PROTOCOLS
 from aegislib.defence.certificates import certified
 from aegislib.defence.rows import Labelled
 from aegislib.defence.stand_in import stand_in_hints
+from aegislib.devices import best_device
 from aegislib.models.ensemble import Detector
 
 QUERIES = 2_048  # a flow; tuning a decision layer spends 192 at most on any one detector
@@ -29,6 +30,8 @@ def withstand(
     detector: Detector, threat: Threat, rows: Tensor, *, queries: int, seed: int, splits: int = SPLITS
 ) -> tuple[Tensor, Tensor]:
     """For each row: whether it alerts after every move that was tried, and whether that is proved of all moves."""
+    home, device = rows.device, best_device()
+    detector, rows = detector.on(device), rows.to(device)
     proved = certified(detector, threat, rows)
     survived, doubtful = proved.clone(), (~proved).nonzero()[:, 0]
     if len(doubtful):
@@ -36,7 +39,7 @@ def withstand(
         search: dict[str, Any] = {"queries": queries, "seed": seed, "good_enough": detector.threshold, "hints": hints}
         standing = doubtful[worst_moves(detector.score, threat, rows[doubtful], **search)[0] > detector.threshold]
         survived[standing], proved[standing] = True, certified(detector, threat, rows[standing], splits=splits)
-    return survived, proved
+    return survived.to(home), proved.to(home)
 
 
 def outcomes(

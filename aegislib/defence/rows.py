@@ -89,6 +89,10 @@ class Labelled:
     def benign(self) -> "Labelled":
         return self[~self.is_attack]
 
+    def spare_benign(self, one_in: int) -> np.ndarray:
+        """(n,), True on benign rows spread evenly through time, to keep back from training."""
+        return ~self.is_attack & ((~self.is_attack).cumsum() % one_in == 1)
+
     def at_most(self, per_family: int, benign: int, seed: int) -> "Labelled":
         """A random sample within each family, still in time order. `weight` says how many rows each stands for."""
         draws = pd.Series(np.random.default_rng(seed).random(len(self))).groupby(self.about["family"])

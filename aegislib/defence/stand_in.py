@@ -13,7 +13,7 @@ TRAINING_POINTS = 40_000
 
 def stand_in_hints(detector: Detector, box: Box, rows: Tensor, seed: int, restarts: int = 3) -> Tensor:
     """Moves for `worst_moves` to try first, (n, restarts, dim). The true detector judges them."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(rows.device).manual_seed(seed)
     moves = box.random_moves(rows, -(-TRAINING_POINTS // len(rows)), generator)
     nearby = torch.cat([box.schema.features(rows), box.apply(rows, moves).flatten(0, 1)])
     imitator = train_perceptron(nearby, detector.score(nearby), seed)

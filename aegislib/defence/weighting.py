@@ -14,6 +14,7 @@ from aegislib.attacks.table_search import Score, worst_moves
 from aegislib.attacks.threats import Threat
 from aegislib.defence.cap import capped_threshold
 from aegislib.defence.rows import Labelled
+from aegislib.devices import best_device
 from aegislib.models.ensemble import Detector, Member, blend, member_bounds, member_outputs, sharpened
 from aegislib.search.driver import minimize
 
@@ -30,6 +31,8 @@ class FlowBank:
     attacked: on the attack rows, unedited and then after each attack so far. bounds: their proved lower bounds.
     benign: on calibration rows that the members did not train on. edited_benign: after aimless edits.
     importance: (attack rows,), summing to one; half pools the rows and half averages the families.
+
+    The tensors are on the GPU if there is one. The members, and the detectors made of them, stay where they were.
     """
 
     members: dict[str, Member]
@@ -48,26 +51,27 @@ class FlowBank:
         cls, members: dict[str, Member], threat: Threat, data: Labelled, benign: Tensor, max_fpr: float, seed: int
     ) -> "FlowBank":
         """Start with each member's own worst case on the validation rows `data`."""
-        attacks, harmless = data.attacks, data.benign.rows
+        attacks, device = data.attacks, best_device()
+        rows, harmless = attacks.rows.to(device), data.benign.rows.to(device)
         family, pooled = attacks.about["family"], attacks.about["weight"].to_numpy()
         averaged = 1 / family.map(family.value_counts()).to_numpy().clip(FULL_FAMILY)
-        importance = torch.tensor(np.mean([pooled / pooled.sum(), averaged / averaged.sum()], 0))
-        limits = threat.limits(attacks.rows)
+        importance = torch.tensor(np.mean([pooled / pooled.sum(), averaged / averaged.sum()], 0), device=device)
+        limits = threat.limits(rows)
         moves = threat.random_moves(harmless, 2, torch.Generator().manual_seed(seed))
         bank = cls(
             members,
             threat,
-            attacks.rows,
+            rows,
             importance,
-            [member_outputs(members, threat.schema.features(attacks.rows))],
-            member_bounds(members, *threat.bound(attacks.rows, 0 * limits, limits)),
-            benign,
+            [member_outputs(members, threat.schema.features(rows))],
+            member_bounds(members, *threat.bound(rows, 0 * limits, limits)),
+            benign.to(device),
             member_outputs(members, threat.apply(harmless, moves).flatten(0, 1)),
             max_fpr,
             seed,
         )
         for member in members.values():
-            bank.add(member.probability)
+            bank.add(member.on(device).probability)
         return bank
 
     def _with(self, members: dict[str, Member], convert: Callable[[Tensor], Tensor]) -> "FlowBank":
@@ -101,13 +105,14 @@ class FlowBank:
         return (blend(self.edited_benign, weights) > threshold).double().mean(-1)
 
     def detector(self, weights: Tensor) -> Detector:
-        return Detector(self.members, weights, float(self.threshold(weights)))
+        return Detector(self.members, weights.cpu(), float(self.threshold(weights.to(self.rows.device))))
 
     def evenly_weighted(self) -> Detector:
         return self.detector(torch.full((len(self.members),), 1 / len(self.members), dtype=torch.float64))
 
     def challenge(self, detector: Detector) -> int:
         """Attack `detector` afresh and bank the result. Returns how many rows newly fell."""
+        detector = detector.on(self.rows.device)
         stood = self.worst(detector.weights) > detector.threshold
         self.add(detector.pruned().score)
         return int((stood & (self.worst(detector.weights) <= detector.threshold)).sum())
@@ -146,8 +151,8 @@ def tune_weights(
     def solve() -> Detector:
         result = minimize(
             objective,
-            [0] * count,
-            [1] * count,
+            bank.rows.new_zeros(count),
+            bank.rows.new_ones(count),
             method=method,
             evaluations=900,
             runs=2,
@@ -155,7 +160,7 @@ def tune_weights(
             simplex=count,
             start=torch.stack(starts).clamp(0, 1),
         )
-        starts.append(result.x[result.fun.argmin()])
+        starts.append(result.x[result.fun.argmin()].cpu())
         return bank.detector(starts[-1])
 
     detector, fallen = cutting_plane(solve, bank.challenge, ROUNDS)

@@ -139,15 +139,25 @@ class _Contest:
         return notes | {"spent": us.spent, "stored": -us.loss.amin(1), "scale": us.scale[:, 0], "rate": us.rate[:, 0]}
 
 
+def _sure_to_last(settings: Settings, running: Tensor, idle: Tensor, spent: Tensor) -> int:
+    """The generations that some run will still take part in, however the game goes."""
+    wait = (settings.stagnation or settings.generations + 1) - idle
+    if settings.evaluations:
+        most_a_generation = settings.population * (1 + settings.rescore)
+        wait = wait.minimum(-((spent - settings.evaluations) // most_a_generation))
+    return int((wait * running).max())
+
+
 def brc_ashade_rf(game: Emulator, settings: Settings = Settings(), seed: int = 0) -> Coevolved:
     """Red and blue take turns against each other's champion, until the budget ends or both stagnate."""
     contest = _Contest(game, settings, seed)
     red, blue = contest.sides
     running, idle = torch.ones_like(red.spent, dtype=torch.bool), torch.zeros_like(red.spent)
     path, history = [blue.champion], []
+    next_look = 0  # no sooner than this could every run have stopped, so the device is not asked before
     for generation in range(settings.generations):
-        for surrogate, live in zip(contest.surrogates, running, strict=False):
-            if live and generation % settings.refit_every == 0:
+        for run, surrogate in enumerate(contest.surrogates):
+            if generation % settings.refit_every == 0 and running[run]:
                 surrogate.fit()
         before = torch.stack([side.loss.amin(1) for side in contest.sides])
         notes = {
@@ -177,7 +187,9 @@ def brc_ashade_rf(game: Emulator, settings: Settings = Settings(), seed: int = 0
         )
         path.append(blue.champion)
         running = running & ~stagnated & (blue.spent < (settings.evaluations or math.inf))
-        if not running.any():
-            break
-    table = pd.DataFrame({name: torch.cat([notes[name].cpu() for notes in history]).numpy() for name in history[0]})
+        if generation == next_look:
+            if not (wait := _sure_to_last(settings, running, idle, blue.spent)):
+                break
+            next_look += wait
+    table = pd.DataFrame({name: torch.cat([notes[name] for notes in history]).cpu().numpy() for name in history[0]})
     return Coevolved(blue.champion, torch.stack(path, 1)[:, :, 0], table[table.pop("running")], contest.surrogates)

@@ -71,11 +71,13 @@ def solve_game(game: Emulator, *, evaluations: int, seed: int, rounds: int = 5) 
     found = [game.untuned_blue()]
 
     def respond_blue(reds: Mixture) -> Tensor:
-        found.append(respond(reds, lambda blue: -expected(game, reds, blue).blue, torch.cat(found, 1)))
+        played = reds.in_use()
+        found.append(respond(reds, lambda blue: -expected(game, played, blue).blue, torch.cat(found, 1)))
         return found[-1]
 
     def respond_red(blues: Mixture) -> Tensor:
-        return respond(blues, lambda red: -expected(game, red, blues).red, game.passive_red())
+        played = blues.in_use()
+        return respond(blues, lambda red: -expected(game, red, played).red, game.passive_red())
 
     return double_oracle(
         lambda red, blue: game(red, blue).value, respond_red, respond_blue, game.passive_red(), found[0], rounds

@@ -28,19 +28,20 @@ class Mixture(NamedTuple):
     def evenly(cls, policies: Tensor) -> "Mixture":
         return cls(policies, policies.new_full(policies.shape[:2], 1 / policies.shape[1]))
 
+    def in_use(self) -> "Mixture":
+        """Without the policies that no run plays."""
+        used = self.chances.any(0)
+        return Mixture(self.policies[:, used], self.chances[:, used])
+
 
 def expected(game: Emulator, red: Tensor | Mixture, blue: Tensor | Mixture) -> Outcome:
     """The outcome of (runs, n, dim) policies against the other side's mixture."""
     mixture = red if isinstance(red, Mixture) else blue
     assert isinstance(mixture, Mixture)
-    used = mixture.chances.any(0)
-    each = mixture.policies[:, used].split(1, 1)
+    each = mixture.policies.split(1, 1)
     outcomes = [game(one, blue) if mixture is red else game(red, one) for one in each]  # type: ignore[arg-type]
     return Outcome(
-        *(
-            torch.einsum("kr...,rk->r...", torch.stack(parts), mixture.chances[:, used])
-            for parts in zip(*outcomes, strict=True)
-        )
+        *(torch.einsum("kr...,rk->r...", torch.stack(parts), mixture.chances) for parts in zip(*outcomes, strict=True))
     )
 
 
@@ -77,6 +78,7 @@ def play(
 
 def best_response(game: Emulator, blue: Mixture, *, evaluations: int, seed: int) -> Outcome:
     """What a fresh attacker, who knows the defender, achieves. Its policy is discarded."""
+    blue = blue.in_use()
     search = {"evaluations": evaluations, "runs": game.runs, "seed": seed, "start": game.passive_red()}
     found = minimize(lambda red: -expected(game, red, blue).red, *game.box, method="jade", **search)  # type: ignore[arg-type]
     return expected(game, found.x[:, None], blue)

@@ -16,6 +16,9 @@ AT_THRESHOLD = 0.03  # what a sharpened member gives where it would just start t
 
 
 class Member(Protocol):
+    def on(self, device: torch.device) -> "Member":
+        """Itself if it can score rows on `device`, or else a copy that can."""
+
     def probability(self, x: Tensor) -> Tensor:
         """(n, features) -> (n,), float32 in [0, 1]."""
 
@@ -39,6 +42,9 @@ class Sharpened:
         """benign: its outputs on benign rows that it did not train on."""
         own_threshold = benign.topk(int(max_fpr * len(benign)) + 1).values[-1].clamp(1e-3, 1 - 1e-4)
         return cls(member, math.log(AT_THRESHOLD) / math.log(own_threshold))
+
+    def on(self, device: torch.device) -> "Sharpened":
+        return Sharpened(self.member.on(device), self.power)
 
     def raised(self, outputs: Tensor) -> Tensor:
         return outputs.double().pow(self.power).float()
@@ -73,11 +79,11 @@ def blend(outputs: Tensor, weights: Tensor) -> Tensor:
 
 
 def member_outputs(members: dict[str, Member], x: Tensor) -> Tensor:
-    return torch.stack([member.probability(x) for member in members.values()], 1)
+    return torch.stack([member.on(x.device).probability(x) for member in members.values()], 1)
 
 
 def member_bounds(members: dict[str, Member], low: Tensor, high: Tensor) -> Tensor:
-    return torch.stack([member.lowest(low, high) for member in members.values()], 1)
+    return torch.stack([member.on(low.device).lowest(low, high) for member in members.values()], 1)
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,10 @@ class Detector:
     members: dict[str, Member]
     weights: Tensor
     threshold: float
+
+    def on(self, device: torch.device) -> "Detector":
+        members = {name: member.on(device) for name, member in self.members.items()}
+        return Detector(members, self.weights.to(device), self.threshold)
 
     def score(self, x: Tensor) -> Tensor:
         return blend(member_outputs(self.members, x), self.weights)

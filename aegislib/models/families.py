@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from aegislib.models.classifier import initialised
 from aegislib.models.perceptron import WIDTH, Perceptron
-from aegislib.models.training import descend
 
 
 class FamilyNetwork(Perceptron):
@@ -49,16 +48,10 @@ class FamilyNetwork(Perceptron):
 
 def train_families(x: Tensor, family: Tensor, families: int, seed: int) -> FamilyNetwork:
     """family: (n,), 0 for benign. Classes are weighted by the inverse square root of their size."""
-    model = FamilyNetwork(x.shape[1], families, seed)
-    spread, model.centre = torch.std_mean(model.scaled(x), 0, correction=0)
-    model.spread = spread.clamp_min(1e-3)
-    inputs, layers = model.scaled(x).float().contiguous(), model.layers.float().requires_grad_()
     weight = family.bincount(minlength=1 + families).clamp_min(1).rsqrt()
 
-    def loss_of(rows: Tensor, _: float) -> Tensor:
-        return nn.functional.cross_entropy(layers(inputs[rows]), family[rows], weight)
+    def loss(logits: Tensor, rows: Tensor) -> Tensor:
+        return nn.functional.cross_entropy(logits, family[rows], weight)
 
-    generator, epochs = torch.Generator().manual_seed(seed), min(100, max(2, 160_000 // len(x)))
-    descend(layers, loss_of, len(x), epochs=epochs, batch=256, rate=1e-2, generator=generator)
-    layers.zero_grad()
-    return model.double().requires_grad_(False)
+    epochs = min(100, max(2, 160_000 // len(x)))
+    return FamilyNetwork(x.shape[1], families, seed).fit(x, loss, epochs=epochs, seed=seed)

@@ -24,6 +24,10 @@ class Foreign:
     model: Any
     features: list[str]
 
+    def on(self, device: torch.device) -> "Foreign":
+        """A user's model stays where it is, and the rows go to it."""
+        return self
+
     def probability(self, x: Tensor) -> Tensor:
         try:
             chances = self._from_module(x) if isinstance(self.model, nn.Module) else self._from_estimator(x)

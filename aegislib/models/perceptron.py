@@ -1,5 +1,9 @@
 """The flow ensemble's neural member, a small perceptron on compressed and standardised features."""
 
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
 import torch
 from torch import Tensor, nn
 
@@ -25,6 +29,9 @@ class Perceptron(nn.Module):
         self.register_buffer("centre", torch.zeros(features, dtype=torch.float64))
         self.register_buffer("spread", torch.ones(features, dtype=torch.float64))
 
+    def on(self, device: torch.device) -> Self:
+        return self if device == self.centre.device else copy.deepcopy(self).to(device)
+
     def scaled(self, x: Tensor) -> Tensor:
         x = x.double()
         return (x.abs().log1p().copysign(x) - self.centre) / self.spread
@@ -39,18 +46,22 @@ class Perceptron(nn.Module):
         logit, _ = propagate(self.layers, self.scaled(low), self.scaled(high))
         return (logit[:, 0] - ROUNDING_SLACK).sigmoid().float()
 
+    def fit(self, x: Tensor, loss: Callable[[Tensor, Tensor], Tensor], *, epochs: int, seed: int) -> Self:
+        """Standardise on `x`, train in float32, and freeze. loss: (the layers' outputs, their rows of x) -> loss."""
+        spread, self.centre = torch.std_mean(self.to(x.device).scaled(x), 0, correction=0)
+        self.spread = spread.clamp_min(1e-3)
+        inputs, layers = self.scaled(x).float().contiguous(), self.layers.float().requires_grad_()
+        schedule: dict[str, Any] = {"epochs": epochs, "batch": 256, "rate": 1e-2}
+        generator = torch.Generator(x.device).manual_seed(seed)
+        descend(layers, lambda rows, _: loss(layers(inputs[rows]), rows), len(x), generator=generator, **schedule)
+        layers.zero_grad()
+        return self.double().requires_grad_(False)
+
 
 def train_perceptron(x: Tensor, target: Tensor, seed: int) -> Perceptron:
     """target: (n,), labels or probabilities. Training takes about 1,000 steps whatever n is."""
-    model = Perceptron(x.shape[1], seed).to(x.device)
-    spread, model.centre = torch.std_mean(model.scaled(x), 0, correction=0)
-    model.spread = spread.clamp_min(1e-3)
-    inputs, target, layers = model.scaled(x).float().contiguous(), target.float(), model.layers.float().requires_grad_()
 
-    def loss_of(rows: Tensor, _: float) -> Tensor:
-        return nn.functional.binary_cross_entropy_with_logits(layers(inputs[rows])[:, 0], target[rows])
+    def loss(logits: Tensor, rows: Tensor) -> Tensor:
+        return nn.functional.binary_cross_entropy_with_logits(logits[:, 0], target[rows].float())
 
-    generator, epochs = torch.Generator(x.device).manual_seed(seed), min(200, max(2, 256_000 // len(x)))
-    descend(layers, loss_of, len(x), epochs=epochs, batch=256, rate=1e-2, generator=generator)
-    layers.zero_grad()
-    return model.double().requires_grad_(False)
+    return Perceptron(x.shape[1], seed).fit(x, loss, epochs=min(200, max(2, 256_000 // len(x))), seed=seed)

@@ -62,6 +62,11 @@ class Trees:
         # A power of two as a float has its logarithm, plus 127, in the exponent bits.
         self._offsets = torch.arange(len(feature), dtype=torch.int32, device=device) * MAX_LEAVES - 127
 
+    def on(self, device: torch.device) -> "Trees":
+        if device == self._cuts.device:
+            return self
+        return Trees({name: tensor.to(device) for name, tensor in self.nodes.items()}, self.logistic)
+
     def probability(self, x: Tensor) -> Tensor:
         """x: (n, features), float32 -> (n,)."""
         return self._sum(self._holding, self._bins(x))

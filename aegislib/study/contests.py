@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from aegislib.data.darpa import read_e3
+from aegislib.devices import best_device
 from aegislib.game.arena import Arena, build_arena, playing_families
 from aegislib.game.coevolution import Settings, brc_ashade_rf
 from aegislib.game.emulator import Emulator
 from aegislib.game.opponents import Mixture, best_response, play
 from aegislib.game.records import Replay
 from aegislib.study.profiles import load_flows
-from aegislib.study.subjects import best_device
 
 BASELINES = ["pso", "gwo", "hho", "ga", "nsga2", "de", "jade", "shade", "lshade", "cmaes"]
 COMPLETE_CAPTURES = ("simulated", "ctu13-sample", "ctu13", "cicids2017")  # elsewhere window counts would be artefacts

@@ -3,13 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from aegislib.attacks.margins import class_margins
-from aegislib.attacks.pgd import logits_of
-from aegislib.defence.network_certificates import proved_margins
-from aegislib.models.classifier import classifier_tensors
+from aegislib.study.certified_thresholds import with_certified_thresholds
 from aegislib.study.run import Run
-from aegislib.study.subjects import digits, margin_table, network, trained_weights
-from aegislib.study.tuners import fit_thresholds
+from aegislib.study.subjects import margin_table, trained_weights
 
 # The attack that tuning sees is weaker than the one on test rows that is reported.
 TUNING_STEPS, TEST_STEPS = 20, 50
@@ -46,13 +42,7 @@ def margin_tables(run: Run, weights: dict[str, Any], radii: Sequence[float], par
     return dict(zip(keys, tables, strict=True))
 
 
-def _with_certified_thresholds(weights: Any, dataset: str) -> Any:
-    model, (x, y) = network(weights), digits(dataset, "validation")
-    table = {"clean": class_margins(logits_of(model, x), y), "worst": proved_margins(model, x, y, 0.1).float(), "y": y}
-    return classifier_tensors(model, fit_thresholds("aapo", table, evaluations=3000, seed=0, max_clean_drop=0))
-
-
 def best_network(run: Run) -> Any:
-    """ "best", with the thresholds that certify the most validation images at no cost in clean accuracy."""
+    """The weights of "best", thresholds included."""
     cell = {"weights": networks(run, ["best"])["best"], "dataset": run.data.digits}
-    return run.cells(_with_certified_thresholds, [cell])[0]
+    return run.cells(with_certified_thresholds, [cell])[0]

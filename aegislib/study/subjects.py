@@ -8,14 +8,11 @@ from torch import Tensor
 from aegislib.attacks.margins import MarginBank
 from aegislib.attacks.pgd import Ball
 from aegislib.data.mnist import Images, load_digits
+from aegislib.devices import best_device
 from aegislib.models.classifier import classifier_from, classifier_tensors
 from aegislib.models.training import train_digits
 
 Tensors = dict[str, Tensor]
-
-
-def best_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def digits(dataset: str, part: str, rows: int | None = None) -> Images:
