@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 PathLike = str | os.PathLike[str]
+# Spelt out, because `\s` sends pandas from Arrow's regular expressions to Python's, which are ten times slower.
+SPACE = "[\t-\r\x1c- \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]"
 
 
 @contextmanager
@@ -42,7 +44,7 @@ def as_text(cells: "pd.Series") -> "pd.Series":
     """Cells for a CSV file. An apostrophe goes before any that a spreadsheet would run as a formula."""
     cells = cells.astype("Int64") if cells.dtype.kind == "f" and (cells.dropna() % 1 == 0).all() else cells
     text = cells.astype("str")
-    risky = text.str.match(r"\s*[=+@-]|[\t\r]", na=False)
+    risky = text.str.match(rf"{SPACE}*[=+@-]|[\t\r]", na=False)
     if not risky.any():
         return text
     return text.mask(risky & ~text.str.fullmatch(r"[-+]?\d*\.?\d*", na=False), "'" + text)

@@ -72,6 +72,15 @@ def test_figures_redraws_the_same_tables(quick):
     assert main(["figures", str(quick), "--only", "13"]) == 0 and table.read_text() == computed
 
 
+def test_figures_names_results_that_other_code_computed(quick, tmp_path, capfd):
+    shutil.copytree(quick / "results", tmp_path / "results")
+    path = tmp_path / "results/provenance/13_aapo_ablation.json"
+    record = json.loads(path.read_text())
+    path.write_text(json.dumps(record | {"code": record["code"] | {"margin_table": "another"}}))
+    assert main(["figures", str(tmp_path), "--only", "13"]) == 0
+    assert re.findall(r"(\w+) has changed", capfd.readouterr().err) == ["margin_table"]
+
+
 def test_a_profile_never_swaps_in_other_data(tmp_path, capfd):
     assert (
         main(["reproduce", "--profile", "standard", "--only", "1", "--out", str(tmp_path), "--data", str(tmp_path)])

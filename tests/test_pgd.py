@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from aegislib import InputError, pgd, tune_thresholds
+from aegislib.attacks.batching import CPU_VALUES, batches
 from aegislib.attacks.convolutions import FastInputGradients
 from aegislib.attacks.margins import MarginBank, share_safe
 from aegislib.attacks.per_candidate import PerCandidateLoss
@@ -104,7 +105,7 @@ def test_saturated_logits_do_not_blind_the_attack():
 
 
 def test_nan_logits_count_as_errors():
-    model, x, y = linear_case(2)
+    model, x, y = linear_case(2, rows=12)
 
     def broken(inputs):
         return model(inputs) + (0.05 - (inputs - x).abs().amax(1, keepdim=True)).sqrt() * 0
@@ -163,6 +164,27 @@ def test_fast_gradients_equal_autograds():
         with FastInputGradients():
             fast = layer(x).view(2, -1)
         torch.testing.assert_close(*(torch.autograd.grad(z.sin().sum(), x)[0] for z in (fast, layer(x))))
+
+
+def test_batches_shrink_as_the_model_computes_more():
+    x, narrow, wide = torch.zeros(5000, 4), nn.Linear(4, 2), nn.Sequential(nn.Linear(4, 50_000), nn.Linear(50_000, 2))
+    assert batches(x, model=narrow) == [slice(0, 5000)]
+    parts = [range(5000)[part] for part in batches(x, model=wide)]
+    assert [row for part in parts for row in part] == list(range(5000))
+    assert CPU_VALUES / 2 < 50_000 * len(parts[0]) <= CPU_VALUES
+
+
+def test_challenges_reach_the_verdicts_of_a_full_attack_at_a_fraction_of_its_cost(network, digits):
+    (x, y), thresholds = digits.test.head(300), torch.linspace(-1, 1, 10)
+    full, lazy = (MarginBank(network, x, y, Ball(0.1)).fill(steps) for steps in (40, 1))
+    before = share_safe(lazy.worst, y, thresholds)
+    fallen = lazy.challenge(thresholds, 40)
+    assert fallen == round(300 * float(before - share_safe(lazy.worst, y, thresholds))) > 5
+    assert share_safe(lazy.worst, y, thresholds) == pytest.approx(
+        float(share_safe(full.worst, y, thresholds)), abs=0.007
+    )
+    spent = lazy.sample_steps
+    assert lazy.challenge(thresholds, 40) == 0 and lazy.sample_steps == spent < full.sample_steps / 4
 
 
 def test_one_margin_table_scores_any_thresholds(network, digits):

@@ -12,6 +12,7 @@ from aegislib.data import flows as flows_module
 from aegislib.data.formats import column_tables
 from aegislib.data.labels import families
 from aegislib.data.splits import TEST, TRAIN, VALIDATION, distinct_in_order, split
+from aegislib.files import SPACE
 
 
 @pytest.fixture
@@ -249,3 +250,8 @@ def test_the_ctu13_codebook_agrees_with_the_traffic(real_data):
     unshaken = (read["bytes"] > 80 * read["packets"]) & ((read["packets"] <= 3) | (read["bytes"] == read["fwd_bytes"]))
     for (_, protocol), share in unshaken.groupby([read["source"], read["protocol"]]).mean().items():
         assert share == 0 if protocol == 6 else share > 0.75
+
+
+def test_space_is_pythons_whitespace():
+    characters = pd.Series([chr(code) for code in range(0xD800)], dtype="str")
+    assert characters.str.fullmatch(SPACE).tolist() == [character.isspace() for character in characters]

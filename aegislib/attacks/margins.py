@@ -9,11 +9,11 @@ import math
 import torch
 from torch import Tensor
 
+from aegislib.attacks.batching import batches
 from aegislib.attacks.pgd import (
     Ball,
     Model,
     aimed_at,
-    batches,
     checked_logits,
     climb,
     evaluating,
@@ -94,7 +94,7 @@ class MarginBank:
 
     def _attack(self, rows: Tensor, targets: Tensor, steps: int) -> None:
         with evaluating(self.model):
-            for batch in batches(self.x, len(rows)):
+            for batch in batches(self.x, len(rows), self.model):
                 x, y = self.x[rows[batch]], self.y[rows[batch]]
                 offsets, start = aimed_at(targets[batch], y, self.clean.shape[1]), random_start(x, self._generator)
                 _, logits, sighted = climb(self.model, x, y, offsets, self.ball, steps=steps, start=start)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from aegislib.attacks.pgd import Ball, Model, batches, climb, evaluating, random_start
+from aegislib.attacks.batching import batches
+from aegislib.attacks.pgd import Ball, Model, climb, evaluating, random_start
 from aegislib.errors import InputError
 
 
@@ -50,7 +51,7 @@ class PerCandidateLoss:
         attacks = torch.arange(torch.Size(shape).numel(), device=device)
         losses = []
         with evaluating(self.model):
-            for part in batches(self.x, len(attacks)):
+            for part in batches(self.x, len(attacks), self.model):
                 run, candidate, row, restart = torch.unravel_index(attacks[part], shape)
                 x, y, offsets = self.x[drawn[run, row]], self.y[drawn[run, row]], -thresholds[run, candidate]
                 start = starts[run, row, restart]

@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from aegislib.attacks.batching import batches
 from aegislib.attacks.convolutions import FastInputGradients
 from aegislib.errors import InputError, number_between, whole_number
 from aegislib.heap import reuse_freed_blocks
 
 Model = Callable[[Tensor], Tensor]
 
-# Input values a batch: what fits a processor's cache, or a few GB of a GPU.
-CPU_BATCH_VALUES, GPU_BATCH_VALUES = 400_000, 25_000_000
-ROUGH_SHARE = 0.9  # of the steps, which may take their direction from half precision
+ROUGH_SHARE = 0.95  # of the steps, which may take their direction from half precision
 
 
 class MaskedGradientError(InputError):
@@ -50,14 +49,6 @@ def evaluating(model: Model) -> Iterator[None]:
     finally:
         for module, mode in modes:
             module.training = mode
-
-
-def batches(x: Tensor, rows: int | None = None) -> list[slice]:
-    """Even slices over `rows` inputs shaped like those of `x`."""
-    rows = len(x) if rows is None else rows
-    largest = max(32, (CPU_BATCH_VALUES if x.is_cpu else GPU_BATCH_VALUES) // math.prod(x.shape[1:]))
-    size = max(1, math.ceil(rows / max(1, math.ceil(rows / largest))))
-    return [slice(start, start + size) for start in range(0, rows, size)]
 
 
 def logits_of(model: Model, x: Tensor) -> Tensor:
@@ -218,7 +209,7 @@ def pgd(
             turn = restart % classes
             offsets = aimed_at(likeliest[:, turn - 1], y, classes) if turn else torch.zeros_like(clean)
             live = ((worst_margin < 0) | (not stop_when_fooled)).nonzero()[:, 0]
-            for rows in (live[batch] for batch in batches(x, len(live))):
+            for rows in (live[batch] for batch in batches(x, len(live), model)):
                 start = random_start(x[rows], generator)
                 found, logits, saw = climb(
                     model, x[rows], y[rows], offsets[rows], ball, steps=steps, start=start, step_size=step_size

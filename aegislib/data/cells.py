@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from aegislib.errors import InputError
+from aegislib.files import SPACE
 
 MISSING = ["", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "(empty)", "#div/0!", "#num!"]
 PROTOCOLS = {"icmp": 1, "igmp": 2, "tcp": 6, "udp": 17, "gre": 47, "esp": 50, "ipv6-icmp": 58, "ospf": 89, "sctp": 132}
@@ -37,7 +38,7 @@ def numbers(cells: pd.Series, name: str, *, whole: bool = False) -> np.ndarray:
 
 def _typed_numbers(cells: pd.Series, name: str, whole: bool) -> np.ndarray:
     """Numbers with spaces, thousands separators or decimal commas. The column decides what its comma means."""
-    text = cells.astype("str").fillna("").str.replace("[\\s\u00a0\u202f'’]", "", regex=True).str.lower()
+    text = cells.astype("str").fillna("").str.replace(f"{SPACE}|['’]", "", regex=True).str.lower()
     text = text.str.replace("−", "-").str.replace("∞", "inf").mask(text.isin(MISSING), "nan")
     by_point = text.str.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?")
     by_comma = text.str.fullmatch(r"[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+),\d*(e[-+]?\d+)?")
@@ -100,7 +101,7 @@ def times(cells: pd.Series, dates: str | None = None, *, office_hours: bool = Fa
         return _from_epoch(numbers(text, "timestamp"), cells.index)
 
     text = text.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
-    text = text.str.replace(r"^(\d{1,2}[-/.]\d{1,2}[-/.])(\d\d)( |$)", r"\g<1>20\2\3", regex=True)
+    text = text.str.replace(r"^(\d{1,2}[-/.]\d{1,2})[-/.](\d\d)( |$)", r"\1/20\2\3", regex=True)
     short = r"^(\d{1,2})[-/.](\d{1,2})[-/.](\d{4}),?"
     is_short = text.str.contains(short.replace("(", "(?:"), na=False)
     orders = {"day-first": r"\3-\2-\1", "month-first": r"\3-\1-\2"}
@@ -133,7 +134,7 @@ def _year_first(text: pd.Series, rewritten: pd.Series) -> pd.Series:
         return pd.to_datetime(part, format=format, errors="coerce", utc=True).dt.tz_localize(None).dt.as_unit("us")
 
     half = text.str.contains(r"(?i)[ap]m$", na=False)
-    moments = parse(text.str.replace(r"(?i)\s*[ap]m$", "", regex=True), "ISO8601")
+    moments = parse(text.str.replace(f"(?i){SPACE}*[ap]m$", "", regex=True), "ISO8601")
     shift = 12 * text.str.contains(r"(?i)pm$", na=False) - 12 * (moments.dt.hour >= 12)
     moments = moments + pd.to_timedelta((shift * half).to_numpy(), unit="h")
     named_month = moments.isna() & ~rewritten & text.str.contains(r"[A-Za-z]{3}", na=False)

@@ -20,7 +20,7 @@ from aegislib.data.formats import (
     measured,
     spelling,
 )
-from aegislib.data.tables import Table, blaming, open_tables
+from aegislib.data.tables import BATCH_ROWS, Table, blaming, open_tables
 from aegislib.errors import InputError
 from aegislib.files import PathLike
 
@@ -83,15 +83,15 @@ def hides_protocols(meter: Meter, states: pd.Series | None) -> bool:
 
 def _sources(flows: Flows, dialect: Dialect) -> Iterator[tuple[Table, Layout]]:
     if isinstance(flows, pd.DataFrame):
-        rows = pd.RangeIndex(1, len(flows) + 1)
 
-        def whole(positions: list[int]) -> Iterator[pd.DataFrame]:
-            raw = flows.take(positions, axis=1)
-            raw.columns, raw.index = pd.Index(positions), rows
-            yield raw
+        def slices(positions: list[int]) -> Iterator[pd.DataFrame]:
+            for start in range(0, len(flows), BATCH_ROWS):
+                raw = flows.iloc[start : start + BATCH_ROWS].take(positions, axis=1)
+                raw.columns, raw.index = pd.Index(positions), pd.RangeIndex(start + 1, start + 1 + len(raw))
+                yield raw
 
         if len(flows):
-            yield Table("", (), whole), frame_layout(flows, dialect)
+            yield Table("", (), slices), frame_layout(flows, dialect)
         return
     paths = [flows] if isinstance(flows, str) or not isinstance(flows, Iterable) else flows
     for table in open_tables(paths, dialect.known_keys()):

@@ -77,18 +77,30 @@ def _weighted_foreign(data: Labelled, threat: Threat, max_fpr: float, seed: int,
 
 
 def build_candidates(
-    train: Labelled, validation: Labelled, threat: Threat, *, max_fpr: float, seed: int, models: Any = None
+    train: Labelled,
+    validation: Labelled,
+    threat: Threat,
+    *,
+    max_fpr: float,
+    seed: int,
+    models: Any = None,
+    baselines: bool = True,
 ) -> Candidates:
     """Members fitted on `train` are weighted on `validation`. Those chosen are then refitted on both, since the
-    validation rows are the most recent, and the threshold is set from their out-of-fold scores."""
+    validation rows are the most recent, and the threshold is set from their out-of-fold scores.
+
+    baselines: also deliver the plain and the tuned detector. The hardened one is the same either way.
+    """
     if models is not None:
         return _weighted_foreign(joined(train, validation), threat, max_fpr, seed, models)
     first = trainer_for(train, threat, max_fpr, seed)
     bank = validation_bank(first, first.names, validation)
     plain, rounds = bank.only(list(PLAIN)), {"hardening": first.fallen}
-    chosen = {"plain": plain.evenly_weighted()}
-    chosen["tuned"], rounds["tuning"] = tune_weights(plain, missed_attacks(plain))
-    even = chosen["plain"].weights.to(bank.rows.device)
+    chosen = {}
+    if baselines:
+        chosen["plain"] = plain.evenly_weighted()
+        chosen["tuned"], rounds["tuning"] = tune_weights(plain, missed_attacks(plain))
+    even = plain.evenly_weighted().weights.to(bank.rows.device)
     noise_limit = max(float(plain.edited_benign_rate(even, plain.threshold(even))), 2 * max_fpr)
     bank = bank.sharpened()
     chosen["hardened"], rounds["selection"] = tune_weights(bank, missed_or_unproved(bank, noise_limit))

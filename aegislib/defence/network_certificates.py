@@ -7,7 +7,8 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
-from aegislib.attacks.pgd import Ball, Model, batches, logits_of
+from aegislib.attacks.batching import batches
+from aegislib.attacks.pgd import Ball, Model, logits_of
 from aegislib.models.bounds import margin_bounds
 
 

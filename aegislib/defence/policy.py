@@ -17,7 +17,7 @@ from aegislib.errors import InputError
 from aegislib.files import PathLike
 from aegislib.models.ensemble import Detector
 
-ROWS_AT_ONCE = 65_536
+ROWS_AT_ONCE = 16_384
 
 
 @dataclass(frozen=True)

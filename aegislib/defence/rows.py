@@ -14,6 +14,7 @@ from aegislib.data.flows import Flows, gather_flows, meter_of
 from aegislib.data.formats import COUNTS, IDENTIFIERS, TOTALS, Dialect, Meter, columns_of, measured, spelling
 from aegislib.data.labels import BENIGN
 from aegislib.data.splits import TEST, TRAIN, VALIDATION, distinct_in_order, split
+from aegislib.data.tables import BATCH_ROWS
 from aegislib.errors import InputError
 
 LARGEST = 1e15  # stands in for infinity; whole numbers up to it are exact in float64
@@ -59,9 +60,11 @@ def flow_features(flows: Flows) -> pd.DataFrame:
     """The features that detectors see, a row per flow. Fit your own models on these to pass them to `tune`."""
     table = gather_flows(flows, Dialect(), keep=())
     schema = schema_of(table)
-    features = schema.features(repaired_rows(table, schema)[0])
+    features = torch.empty(len(schema.feature_names), len(table), dtype=torch.float32).T
+    for part in (slice(start, start + BATCH_ROWS) for start in range(0, len(table), BATCH_ROWS)):
+        features[part] = schema.features(repaired_rows(table.iloc[part], schema)[0])
     index = flows.index if isinstance(flows, pd.DataFrame) else None
-    return pd.DataFrame(features.numpy(), index, schema.feature_names)
+    return pd.DataFrame(features.numpy(), index, schema.feature_names, copy=False)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from aegislib.attacks.pgd import Ball, batches, climb, random_start
+from aegislib.attacks.batching import batches
+from aegislib.attacks.pgd import Ball, climb, random_start
 from aegislib.attacks.threats import Box
 from aegislib.models.ensemble import Detector
 from aegislib.models.perceptron import train_perceptron

@@ -101,6 +101,12 @@ def tune(flows: Flows, *, models: Any = None, queries: int = QUERIES, thorough: 
     """
     task = prepare(flows, **options)
     candidates = build_candidates(
-        task.train, task.validation, task.threat, max_fpr=task.max_fpr, seed=task.seed, models=models
+        task.train,
+        task.validation,
+        task.threat,
+        max_fpr=task.max_fpr,
+        seed=task.seed,
+        models=models,
+        baselines=thorough,
     )
     return assess(task, candidates, queries=queries, thorough=thorough)

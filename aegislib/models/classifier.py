@@ -32,12 +32,12 @@ class Thresholded(nn.Module):
 def initialised(network: nn.Sequential, seed: int) -> nn.Sequential:
     """Torch's usual starting weights, drawn from `seed` and not from the global generator."""
     generator = torch.Generator().manual_seed(seed)
-    network.to_empty(device="cpu")
     for layer in network:
         if isinstance(layer, nn.Linear | nn.Conv2d):
-            reach = layer.weight[0].numel() ** -0.5
-            for parameter in layer.parameters():
-                nn.init.uniform_(parameter, -reach, reach, generator)
+            reach = layer.weight.shape[1:].numel() ** -0.5
+            for name, parameter in list(layer.named_parameters()):
+                drawn = torch.empty(parameter.shape).uniform_(-reach, reach, generator=generator)
+                setattr(layer, name, nn.Parameter(drawn))
     return network
 
 

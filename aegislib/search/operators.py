@@ -26,16 +26,17 @@ def best_of(x: Tensor, fitness: Tensor, k: int = 1) -> tuple[Tensor, Tensor]:
 
 def partners(problem: Problem, n: int, pools: list[int | Tensor]) -> list[Tensor]:
     """For each of n targets, one index from each pool size, distinct from the target and each other."""
-    taken = [torch.arange(n, device=problem.lower.device).expand(problem.runs, n)]
+    index = torch.arange(n, device=problem.lower.device)
+    taken: list[Tensor] = []
     chosen = []
     for pool in pools:
-        index = problem.integers(pool - len(taken), n)
-        for earlier in taken:  # in ascending order, so stepping over each keeps the draw uniform
-            index = index + (index >= earlier)
-        chosen.append(index)
         for place, earlier in enumerate(taken):
             taken[place], index = torch.minimum(earlier, index), torch.maximum(earlier, index)
         taken.append(index)
+        index = problem.integers(pool - len(taken), n)
+        for earlier in taken:  # in ascending order, so stepping over each keeps the draw uniform
+            index += index >= earlier
+        chosen.append(index)
     return chosen
 
 
@@ -46,12 +47,15 @@ def rand_1(problem: Problem, x: Tensor, scale: Tensor | float) -> Tensor:
     return base + scale * (plus - minus)
 
 
+def crossing(problem: Problem, n: int, rate: Tensor | float) -> Tensor:
+    """(runs, n, dim): each coordinate is 1 with probability `rate`, at least one in a row is, and the rest are 0."""
+    return problem.coin(rate, n, problem.dim).scatter_(2, problem.integers(problem.dim, n, 1), 1).to(problem.lower)
+
+
 def binomial_crossover(problem: Problem, x: Tensor, mutant: Tensor, rate: Tensor | float) -> Tensor:
     """Take each coordinate from `mutant` with probability `rate`, and always at least one."""
-    _, n, dim = x.shape
-    swap = problem.coin(rate, n, dim).scatter_(2, problem.integers(dim, n, 1), 1)
     # At weights of 0 and 1 lerp is exact, and unlike `where` it does not branch on a random mask.
-    return torch.lerp(x, mutant, swap.to(x))
+    return torch.lerp(x, mutant, crossing(problem, x.shape[1], rate))
 
 
 def midpoint_repair(problem: Problem, trial: Tensor, parent: Tensor) -> Tensor:

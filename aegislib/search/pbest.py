@@ -41,29 +41,28 @@ def pbest_trials(problem: Problem, pool: Pool, scale: Tensor, rate: Tensor, elit
     ranked = pool.fitness.topk(elite if isinstance(elite, int) else n, largest=False).indices
     pbest = ranked.gather(1, problem.integers(elite, n))
     plus, minus = op.partners(problem, n, [n, n + pool.archived])
-    step = op.take(pool.members, pbest).sub_(x)
-    step.add_(op.take(pool.members, plus)).sub_(op.take(pool.members, minus))
-    trial = op.binomial_crossover(problem, x, torch.addcmul(x, scale, step, out=step), rate[..., None])
+    aim = op.take(pool.members, plus).sub_(op.take(pool.members, minus)).add_(op.take(pool.members, pbest))
+    # Mutation and crossover in one pass: a coordinate that crosses goes the share F of the way to `aim`.
+    trial = torch.lerp(x, aim, op.crossing(problem, n, rate[..., None]).mul_(scale), out=aim)
     return op.midpoint_repair(problem, trial, x)
 
 
 def select(problem: Problem, pool: Pool, trial: Tensor, values: Tensor, won: Tensor) -> None:
-    """In place: trials that `won` replace their parents, and strictly beaten parents join the archive.
+    """In place: trials that `won`, as every better one must, replace their parents. Beaten parents join the archive.
 
     As in Tanabe's own code, a parent that finds the archive full takes the place of an entry at random.
     """
     n, capacity = pool.size, pool.members.shape[1] - pool.size
     x, archive = pool.members[:, :n], pool.members[:, n:]
-    beaten, parent = values < pool.fitness, torch.arange(n, device=trial.device)
-    slot = pool.archived + beaten.cumsum(1) - 1
-    slot = torch.where(slot < capacity, slot, problem.integers(capacity, n)).clamp_min(0)
-    source = slot.new_full((problem.runs, capacity), -1).scatter_reduce_(
-        1, slot, torch.where(beaten, parent, -1), "amax"
-    )
-    archive.lerp_(op.take(pool.members, source.clamp_min(0)), (source >= 0)[..., None].to(trial))
+    beaten = (values < pool.fitness).long()
+    filled = beaten.cumsum(1).add_(pool.archived)
+    slot = torch.where(filled <= capacity, filled - 1, problem.integers(capacity, n)).clamp_min_(0)
+    # Parents count from 1 here, and 0 leaves a slot as it is.
+    parent = beaten.mul_(torch.arange(1, n + 1, device=trial.device))
+    source = slot.new_zeros(problem.runs, capacity).scatter_reduce_(1, slot, parent, "amax")
+    archive.lerp_(op.take(pool.members, (source - 1).clamp_min_(0)), source.sign()[..., None].to(trial))
     x.lerp_(trial, won[..., None].to(trial))
-    pool.fitness = torch.where(won, values, pool.fitness)
-    pool.archived = (pool.archived + beaten.sum(1, keepdim=True)).clamp_max(capacity)
+    pool.fitness, pool.archived = pool.fitness.minimum(values), filled[:, -1:].clamp_max(capacity)
 
 
 def shrunk(problem: Problem, pool: Pool, size: int, capacity: int) -> Pool:

@@ -84,11 +84,13 @@ class Problem:
         """Uniform on 0 .. high - 1, (runs, *shape). A tensor `high` broadcasts."""
         return self._bits(torch.int32, *shape).bitwise_and_(2**31 - 1).long().mul_(high).bitwise_right_shift_(31)
 
-    def coin(self, chance: Tensor | float, *shape: int) -> Tensor:
-        """1 with probability `chance` (to 1 part in 32,768) and otherwise 0, (runs, *shape)."""
-        highest = chance * 32768 - 1
-        draws = self._bits(torch.int16, *shape).bitwise_and_(0x7FFF)
-        return draws.le_(highest.round().to(draws) if isinstance(highest, Tensor) else round(highest))
+    def coin(self, chance: Tensor | float, n: int, flips: int) -> Tensor:
+        """(runs, n, flips): 1 with probability `chance`, which may be (runs, n, 1), and otherwise 0.
+
+        A flip spends seven bits. Each row's chance is rounded to those at random, so that it is right on average.
+        """
+        highest = (self._bits(torch.int16, n, 1) / 65536).add_(chance * 128 - 0.5).floor_().clamp_max_(127)
+        return self._bits(torch.int8, n, flips).bitwise_and_(127).le_(highest.to(torch.int8))
 
     def seeds(self) -> list[int]:
         """One seed a run, for optimizers that bring their own generator."""

@@ -8,6 +8,7 @@ import ast
 import json
 import os
 import platform
+import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -74,6 +75,7 @@ class Run:
         """Each cell's value, from the store where possible. When rendering, nothing runs and each is None."""
         cells = list(cells)
         if self.out is None or not self.computing:
+            self._warn_if_stale(function)
             return [None] * len(cells)
         store = Store(self.out / ".cells")
         stored = run_cells(function, cells, store, jobs=self.jobs, scheduler=self.scheduler, force=self.force)
@@ -83,11 +85,22 @@ class Run:
             self.record["data"] |= data_checksums(settings)
         return [each.value for each in stored]
 
+    def _warn_if_stale(self, function: Callable[..., Any]) -> None:
+        """When redrawing a run's figures. A fingerprint holds bytecode, so only the same Python can check it."""
+        same_python = self.record["python"].split(".")[:2] == list(platform.python_version_tuple()[:2])
+        recorded = self.record["code"].get(function.__name__)
+        if self.out is not None and same_python and recorded not in (None, code_fingerprint(function)):
+            print(
+                f"{self.notebook}: {function.__name__} has changed since these results were computed", file=sys.stderr
+            )
+
     def sweep(
         self, name: str, function: Callable[..., pd.DataFrame], cells: Iterable[Settings], seeds: int | None = None
     ) -> pd.DataFrame:
         """The cells' tables in one, with their scalar settings as columns. It keeps the seeds under `seeds`."""
         cells = list(cells)
+        if not self.computing:
+            self._warn_if_stale(function)
 
         def compute() -> pd.DataFrame:
             parts = []
