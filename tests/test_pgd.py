@@ -156,14 +156,26 @@ def test_bad_arguments_are_named(change, message):
         pgd(**arguments)
 
 
-def test_fast_gradients_equal_autograds():
-    shapes = itertools.product((1, 3, 8), (1, 3, 4, 7), (1, 2, 3, 4), (0, 1, 3), ((9, 9), (12, 12), (9, 12)))
-    for channels, kernel, stride, padding, size in shapes:
-        layer = nn.Conv2d(channels, 5, kernel, stride, padding).double()
-        x = torch.rand(2, channels, *size, dtype=torch.float64, requires_grad=True)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 1e-4)])
+def test_fast_gradients_equal_autograds(dtype, tolerance):
+    sizes = ((2, 2), (4, 4), (9, 9), (12, 12), (9, 12))
+    shapes = itertools.product((1, 3, 5, 8), (1, 2, 3, 4, 7), (1, 2, 3, 4), (0, 1, 3), sizes, (1, 2))
+    for channels, kernel, stride, padding, size, rows in shapes:
+        if kernel > size[0] + 2 * padding:
+            continue
+        layer = nn.Conv2d(channels, 5, kernel, stride, padding).to(dtype)
+        x = torch.rand(rows, channels, *size, dtype=dtype, requires_grad=True)
         with FastInputGradients():
-            fast = layer(x).view(2, -1)
-        torch.testing.assert_close(*(torch.autograd.grad(z.sin().sum(), x)[0] for z in (fast, layer(x))))
+            fast = layer(x).view(rows, -1)
+        gradients = (torch.autograd.grad(z.sin().sum(), x)[0] for z in (fast, layer(x)))
+        torch.testing.assert_close(*gradients, atol=tolerance, rtol=0)
+
+
+def test_a_reshaped_weight_is_left_without_hooks():
+    weight = nn.Parameter(torch.rand(2, 3, 4, 4).to(memory_format=torch.channels_last))
+    with FastInputGradients():
+        weight.flatten(1)
+    assert not weight._backward_hooks
 
 
 def test_batches_shrink_as_the_model_computes_more():

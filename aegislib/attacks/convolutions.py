@@ -46,7 +46,7 @@ def _transposed(weight: Tensor, stride: int, padding: int, size: int, block: int
 def _unblocked(blocks: Tensor, block: int) -> Tensor:
     """(n, block * block * channels, h, w) -> (n, channels, block * h, block * w), channels-last."""
     n, _, height, width = blocks.shape
-    rows = blocks.permute(0, 2, 3, 1).contiguous().unflatten(3, (block, -1))
+    rows = blocks.permute(0, 2, 3, 1).flatten().view(n, height, width, block, -1)
     if rows.shape[-1] * rows.itemsize % 8 == 0:  # copying costs by the element, so move whole words
         rows = rows.view(torch.int64)
     pixels = rows.transpose(2, 3).flatten().view(blocks.dtype)
@@ -69,7 +69,7 @@ class _BlockedConvolution(torch.autograd.Function):
 
 def _keep_gradient_channels_last(x: Tensor) -> None:
     """Flattening hands its gradient back channels-first, and an activation is six times slower on mixed layouts."""
-    if x.ndim == 4 and x.requires_grad and not x.is_contiguous():
+    if x.ndim == 4 and x.grad_fn is not None and not x.is_contiguous():
         x.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
 
 
@@ -100,8 +100,9 @@ class FastInputGradients(TorchFunctionMode):
             geometry, back = (stride, padding, dilation, weight.shape[2:], x.shape[-2:]), None
             square = x.ndim == 4 and all(isinstance(pair, tuple) and len(set(pair)) == 1 for pair in geometry)
             if square and groups == dilation[0] == 1 and padding[0] < weight.shape[-1]:
-                block = math.lcm(THIN_BLOCK, stride[0]) if x.shape[1] <= THIN else stride[0]
-                if x.shape[1] <= THIN or (block > 1 and weight.shape[-1] % block == 0):  # else mostly zeros
+                thin = x.shape[1] <= THIN and THIN_BLOCK % stride[0] == 0
+                block = THIN_BLOCK if thin else stride[0]
+                if thin or (block > 1 and weight.shape[-1] % block == 0):  # any other would be padded with zeros
                     back = _transposed(weight.detach(), stride[0], padding[0], x.shape[-1], block)
             self._prepared[key] = (weight, weight.detach().to(memory_format=torch.channels_last, copy=True), back)
         _, arranged, back = self._prepared[key]
