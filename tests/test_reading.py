@@ -41,6 +41,9 @@ AS_PEOPLE_SAVE_IT = {
     "index": lambda t: csv(t, index=True),
     "title": lambda t: "Flows, exported on Monday\n\n" + csv(t),
     "blank rows": lambda t: csv(t).replace("\n", "\n\n", 3) + ("," * (t.shape[1] - 1) + "\n") * 3 + "  \n",
+    "totals": lambda t: (
+        csv(t[:20]) + "Subtotal" + ",7" * (t.shape[1] - 1) + "\n" + csv(t[20:]) + "TOTAL:" + ",9" * (t.shape[1] - 1)
+    ),
     "header repeated": lambda t: csv(t[:20]) + csv(t[20:]),
     "trailing separators": lambda t: csv(t[:0]) + csv(t, header=False).replace("\n", ",\n"),
     "thousands": lambda t: csv(t.assign(**{"Flow Duration": t["Flow Duration"].map("{:,.0f}".format)})),

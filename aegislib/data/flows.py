@@ -177,8 +177,8 @@ def read_flows(
     """Read flow files, folders or zip archives into one table: a row per flow, in input order.
 
     Columns get their canonical names (docs/formats.md), durations are in microseconds, and two columns are
-    added: `source`, the file's name, and `meter`. Blank rows and repeats of the header are not flows. Infinite,
-    missing and negative values are kept as they are.
+    added: `source`, the file's name, and `meter`. Blank rows, totals and repeats of the header are not flows.
+    Infinite, missing and negative values are kept as they are.
     """
     flows = gather_flows(paths, Dialect.of(format, columns, label), dates=dates).reset_index(drop=True)
     meter = meter_of(flows)

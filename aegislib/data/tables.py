@@ -31,6 +31,7 @@ HEAD_BYTES = 1 << 20  # the header and the first row lie within this many bytes
 HEAD_LINES = 100
 BATCH_BYTES = 8 << 20
 BATCH_ROWS = 65_536
+TOTAL = r"^\s*(grand |sub-?)?totals?:?\s*$"  # the first cell of a spreadsheet's row of sums
 UNPACKERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 TABLE_SUFFIXES = {".csv", ".tsv", ".binetflow", ".log", ".labeled", ".parquet", ".zip", *UNPACKERS}
 
@@ -156,7 +157,9 @@ def _text_table(name: str, opener: Callable[[], IO[bytes]], known: set[str]) -> 
             return "error"
 
         def data_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
-            """Trimmed, and without blank rows or repeats of the header. One column clears most batches."""
+            """Trimmed, and without totals, blank rows or repeats of the header. One column clears most batches."""
+            totals = pc.match_substring_regex(batch["0"], TOTAL, ignore_case=True)
+            batch = (batch.filter(pc.invert(totals)) if pc.any(totals).as_py() else batch).select(wanted)
             batch = pa.record_batch([pc.ascii_trim_whitespace(cells) for cells in batch.columns], batch.schema.names)
             filler = pa.scalar(True)
             for position, cells in zip(positions, batch.columns, strict=True):
@@ -168,6 +171,7 @@ def _text_table(name: str, opener: Callable[[], IO[bytes]], known: set[str]) -> 
 
         names = [str(position) for position in range(len(header))]
         wanted = [names[position] for position in positions]
+        types = dict.fromkeys([*wanted, "0"], pa.string())
         with opener() as stream:
             try:
                 reader = pyarrow.csv.open_csv(
@@ -179,7 +183,7 @@ def _text_table(name: str, opener: Callable[[], IO[bytes]], known: set[str]) -> 
                         newlines_in_values=True,
                         invalid_row_handler=on_ragged_row,
                     ),
-                    pyarrow.csv.ConvertOptions(include_columns=wanted, column_types=dict.fromkeys(wanted, pa.string())),
+                    pyarrow.csv.ConvertOptions(include_columns=list(types), column_types=types),
                 )
                 yield from _numbered(map(data_rows, reader), positions)
             except pa.ArrowInvalid:
