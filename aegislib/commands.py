@@ -1,6 +1,7 @@
 """What each `aegis` command does. Each imports what it needs, so that none waits for the others' libraries."""
 
 import json
+import os
 import shutil
 import time
 from pathlib import Path
@@ -88,13 +89,19 @@ def calibrate(folder: str, flows: list[str], **options: Any) -> None:
     )
 
 
-def _run_notebooks(folder: Path, notebooks: list[Path], parameters: dict[str, Any]) -> None:
+def _run_notebooks(folder: Path, notebooks: list[Path], parameters: dict[str, Any], at_once: int = 1) -> None:
+    from joblib import Parallel, delayed
+
     from aegislib.study.notebooks import execute
 
-    for notebook in notebooks:
+    def timed(notebook: Path) -> str:
         started = time.perf_counter()
         execute(notebook, folder / "executed" / notebook.name, parameters | {"out": str(folder)})
-        print(f"{notebook.stem}: {time.perf_counter() - started:.0f} s", flush=True)
+        return f"{notebook.stem}: {time.perf_counter() - started:.0f} s"
+
+    # Threads are enough, since each notebook has its own kernel process.
+    for line in Parallel(at_once, backend="threading", return_as="generator")(map(delayed(timed), notebooks)):
+        print(line, flush=True)
     print(
         f"Figures and tables are in {folder / 'figures'}, raw results in {folder / 'results'}, "
         f"and the notebooks as run in {folder / 'executed'}"
@@ -121,7 +128,7 @@ def figures(folder: str | None = None, only: str | None = None) -> None:
     ]
     if not computed:
         raise InputError(f"{target} holds no results: give the folder that `aegis reproduce` wrote")
-    _run_notebooks(target, computed, {"mode": "render"})
+    _run_notebooks(target, computed, {"mode": "render"}, at_once=min(4, os.cpu_count() or 1, len(computed)))
 
 
 def verify(folder: str) -> int:
