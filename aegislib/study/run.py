@@ -88,7 +88,7 @@ class Run:
     def _warn_if_stale(self, function: Callable[..., Any]) -> None:
         """When redrawing a run's figures. A fingerprint holds bytecode, so only the same Python can check it."""
         same_python = self.record["python"].split(".")[:2] == list(platform.python_version_tuple()[:2])
-        recorded = self.record["code"].get(function.__name__)
+        recorded = self.record["code"].pop(function.__name__, None)  # so that each is checked once
         if self.out is not None and same_python and recorded not in (None, code_fingerprint(function)):
             print(
                 f"{self.notebook}: {function.__name__} has changed since these results were computed", file=sys.stderr
