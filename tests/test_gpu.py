@@ -49,18 +49,18 @@ def card():
 
 def test_attack_bank_and_tuning(network, digits, cuda):
     cpu, gpu = (network, *digits.test.head(500)), (copy.deepcopy(network).to(cuda), *digits.test.head(500).to(cuda))
-    assert robust_accuracy(*gpu, eps=0.1, steps=30) == pytest.approx(robust_accuracy(*cpu, eps=0.1, steps=30), abs=0.01)
-    here, there = (MarginBank(*case, Ball(0.1)).fill(10).worst.amax(1).cpu() for case in (cpu, gpu))
+    assert robust_accuracy(*gpu, eps=0.1) == pytest.approx(robust_accuracy(*cpu, eps=0.1), abs=0.01)
+    here, there = (MarginBank(*case, Ball(0.1)).fill(40).worst.amax(1).cpu() for case in (cpu, gpu))
     assert (here - there).abs().mean() < 0.05
-    here, there = (tune_thresholds(*case, eps=0.1, evaluations=900) for case in (cpu, gpu))
+    here, there = (tune_thresholds(*case, eps=0.1) for case in (cpu, gpu))
     assert there.thresholds.is_cuda and there.robust_accuracy == pytest.approx(here.robust_accuracy, abs=0.03)
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_optimizers(method, cuda):
     bound = torch.full((5,), 10.0, device=cuda)
-    result = minimize(sphere, -bound, bound, method=method, evaluations=3000, runs=3)
-    assert result.x.is_cuda and result.fun.max() < 1
+    result = minimize(sphere, -bound, bound, method=method, evaluations=4000, runs=3)
+    assert result.x.is_cuda and result.fun.max() < 0.5
 
 
 def test_edits_scores_and_proofs(policy, flows, cuda):
