@@ -44,6 +44,7 @@ AS_PEOPLE_SAVE_IT = {
     "totals": lambda t: (
         csv(t[:20]) + "Subtotal" + ",7" * (t.shape[1] - 1) + "\n" + csv(t[20:]) + "TOTAL:" + ",9" * (t.shape[1] - 1)
     ),
+    "notes": lambda t: csv(t[:20]) + "After the restart" + "," * (t.shape[1] - 1) + "\n" + csv(t[20:], header=False),
     "header repeated": lambda t: csv(t[:20]) + csv(t[20:]),
     "trailing separators": lambda t: csv(t[:0]) + csv(t, header=False).replace("\n", ",\n"),
     "thousands": lambda t: csv(t.assign(**{"Flow Duration": t["Flow Duration"].map("{:,.0f}".format)})),
@@ -126,7 +127,16 @@ def test_other_meters_come_out_in_our_units(tmp_path, text, options, meter):
 def test_a_label_encoded_argus_file_has_unknown_protocols(tmp_path):
     header = "Dur,Proto,State,TotPkts,TotBytes,SrcBytes\n"
     assert read_text(tmp_path, header + "1,17,CON,2,200,70\n")["protocol"].tolist() == [17]
-    assert read_text(tmp_path, header + "1,17,4,2,200,70\n")["protocol"].isna().all()
+    assert read_text(tmp_path, header + "1,17,,2,200,70\n")["protocol"].tolist() == [17]
+    for states in (["4"], ["4", ""], ["4.0", "NaN"], ["4", "-1"]):
+        rows = "".join(f"1,17,{state},2,200,70\n" for state in states)
+        assert read_text(tmp_path, header + rows)["protocol"].isna().tolist() == [True] * len(states)
+
+
+def test_a_row_of_units_is_no_flow_but_a_row_with_one_measurement_is(tmp_path):
+    text = "StartTime,Dur,Proto,sTos,TotPkts,TotBytes,SrcBytes,Label\n,,,bits,,,,\n,,,,2,,,Botnet\n"
+    assert read_text(tmp_path, text)[["packets", "label"]].to_numpy().tolist() == [[2, "Botnet"]]
+    assert read_text(tmp_path, "a,b,label\n,,x\n1,2,y\n", format="table")["label"].tolist() == ["x", "y"]
 
 
 @pytest.mark.parametrize(

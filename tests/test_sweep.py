@@ -108,6 +108,9 @@ def test_the_key_follows_helpers_constants_settings_and_data(monkeypatch):
         == cell_key("", settings | {"weights": {"a": torch.ones(3)}})
         != cell_key("", settings | {"weights": {"a": torch.zeros(3)}})
     )
+    with monkeypatch.context() as patch:
+        patch.setattr(fingerprint, "best_device", lambda: torch.device("cuda"))
+        assert cell_key("", settings) != before
     monkeypatch.setattr(catalog, "checksum", lambda name: "other bytes")
     assert cell_key("", settings) != before
 

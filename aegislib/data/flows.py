@@ -43,7 +43,8 @@ def frame_layout(frame: pd.DataFrame, dialect: Dialect) -> Layout:
 
 def _table_layout(table: Table, dialect: Dialect) -> Layout:
     if "meter" in table.header:  # saved from `read_flows`
-        for first in table.batches([table.header.index("meter")]):
+        place = [table.header.index("meter")]
+        for first in table.batches(place, place):
             if len(first) and first.iat[0, 0] in METERS:
                 return layout_of(table.header, dialect, first.iat[0, 0])
     return layout_of(table.header, dialect)
@@ -78,13 +79,16 @@ def _canonical(raw: pd.DataFrame, layout: Layout, source: str) -> pd.DataFrame:
 
 def hides_protocols(meter: Meter, states: pd.Series | None) -> bool:
     """Argus never writes a state as a number. A file that does was label-encoded, its protocols included."""
-    return meter.format == "argus" and states is not None and bool(states.astype("str").str.strip().str.isdigit().all())
+    if meter.format != "argus" or states is None:
+        return False
+    written = {state.lower() for state in cells.labels(states).unique()} - set(cells.MISSING)
+    return bool(written) and all(state.lstrip("-").isdigit() for state in written)
 
 
 def _sources(flows: Flows, dialect: Dialect) -> Iterator[tuple[Table, Layout]]:
     if isinstance(flows, pd.DataFrame):
 
-        def slices(positions: list[int]) -> Iterator[pd.DataFrame]:
+        def slices(positions: list[int], _: list[int]) -> Iterator[pd.DataFrame]:
             for start in range(0, len(flows), BATCH_ROWS):
                 raw = flows.iloc[start : start + BATCH_ROWS].take(positions, axis=1)
                 raw.columns, raw.index = pd.Index(positions), pd.RangeIndex(start + 1, start + 1 + len(raw))
@@ -105,6 +109,10 @@ def column_names(flows: Flows, dialect: Dialect) -> list[str]:
     return list(dict.fromkeys(name for _, layout in _sources(flows, dialect) for name in layout.fields))
 
 
+def _places(layout: Layout, names: Collection[str]) -> list[int]:
+    return sorted({place for name, (place, _) in layout.fields.items() if name in names})
+
+
 def flow_batches(
     flows: Flows, dialect: Dialect, keep: Collection[str] | None = None, read: Collection[str] | None = None
 ) -> Iterator[pd.DataFrame]:
@@ -114,13 +122,42 @@ def flow_batches(
     read: the measured columns that are wanted. None reads them all.
     """
     for table, layout in _sources(flows, dialect):
-        wanted = set(layout.fields if keep is None else keep) | {"source"}
-        wanted |= set(measured(layout.meter, layout.fields) if read is None else read)
+        measures = measured(layout.meter, layout.fields) if read is None else read
+        wanted = {*(layout.fields if keep is None else keep), *measures, "source"}
         wanted |= {"state"} if layout.meter.format == "argus" else set()
-        positions = sorted({place for name, (place, _) in layout.fields.items() if name in wanted}) or [0]
+        positions = _places(layout, wanted) or [0]
+        # Every flow has some measurement, but a row of another table may have only its label.
+        telling = [] if layout.meter.format == "table" else _places(layout, measures)
         with blaming(table.name):
-            for raw in table.batches(positions):
+            for raw in table.batches(positions, telling or positions):
                 yield _canonical(raw, layout, table.name)
+
+
+def matching_batches(
+    flows: Flows, dialect: Dialect, keep: Collection[str] | None = None, read: Collection[str] | None = None
+) -> list[pd.DataFrame]:
+    """All of `flow_batches`: at least one, none empty, from one meter and with the same measured columns."""
+    batches: list[pd.DataFrame] = []
+    rows = 0
+    for batch in filter(len, flow_batches(flows, dialect, keep, read)):
+        if batches and meter_of(batch) != meter_of(batches[0]):
+            raise InputError(
+                f"{batches[0]['source'].iat[0]} comes from the {meter_of(batches[0]).name} meter and "
+                f"{batch['source'].iat[0]} from {meter_of(batch).name}; their values are not interchangeable"
+            )
+        batches.append(batch)
+        if (rows := rows + len(batch)) > MAX_ROWS:
+            raise InputError(f"the input is past the limit of {MAX_ROWS:,} rows: take a sample")
+    if not batches:
+        raise InputError("the input has a header but no rows")
+    # A measurement that some file lacks would read as zero there, and give that file's rows away.
+    meter = meter_of(batches[0])
+    for name in measured(meter, dict.fromkeys(name for batch in batches for name in batch)):
+        if lacking := next((batch["source"].iat[0] for batch in batches if name not in batch), None):
+            if name != "protocol":
+                raise InputError(f"{lacking} lacks the column {spelling(meter, name)}, which other files have")
+            batches = [batch.drop(columns=name, errors="ignore") for batch in batches]
+    return batches
 
 
 def gather_flows(
@@ -132,30 +169,8 @@ def gather_flows(
     parse_times: bool = True,
     dates: str | None = None,
 ) -> pd.DataFrame:
-    """All of `flow_batches` in one table."""
-    batches: list[pd.DataFrame] = []
-    rows = 0
-    for batch in filter(len, flow_batches(flows, dialect, keep, read)):
-        first = (batches or [batch])[0].iloc[0]
-        if batch["meter"].iat[0] != first["meter"]:
-            raise InputError(
-                f"{first['source']} comes from the {first['meter']} meter and {batch['source'].iat[0]} from "
-                f"{batch['meter'].iat[0]}; their values are not interchangeable"
-            )
-        batches.append(batch)
-        if (rows := rows + len(batch)) > MAX_ROWS:
-            raise InputError(f"the input is past the limit of {MAX_ROWS:,} rows: take a sample")
-    if not batches:
-        raise InputError("the input has a header but no rows")
-    table = pd.concat(batches)
-    # A measurement that some file lacks would read as zero there, and give that file's rows away.
-    for name in measured(meter_of(table), table.columns):
-        if lacking := next((batch["source"].iat[0] for batch in batches if name not in batch), None):
-            if name != "protocol":
-                raise InputError(
-                    f"{lacking} lacks the column {spelling(meter_of(table), name)}, which other files have"
-                )
-            del table[name]
+    """`matching_batches` in one table."""
+    table = pd.concat(matching_batches(flows, dialect, keep, read))
     if parse_times and "timestamp" in table:
         original = meter_of(table).name == "cicflowmeter-original"
         numbered = table["timestamp"].set_axis(pd.RangeIndex(1, len(table) + 1))
@@ -177,8 +192,8 @@ def read_flows(
     """Read flow files, folders or zip archives into one table: a row per flow, in input order.
 
     Columns get their canonical names (docs/formats.md), durations are in microseconds, and two columns are
-    added: `source`, the file's name, and `meter`. Blank rows, totals and repeats of the header are not flows.
-    Infinite, missing and negative values are kept as they are.
+    added: `source`, the file's name, and `meter`. Totals, repeats of the header and rows with no measurement are
+    not flows. Infinite, missing and negative values are kept as they are.
     """
     flows = gather_flows(paths, Dialect.of(format, columns, label), dates=dates).reset_index(drop=True)
     meter = meter_of(flows)

@@ -38,11 +38,14 @@ TABLE_SUFFIXES = {".csv", ".tsv", ".binetflow", ".log", ".labeled", ".parquet", 
 
 @dataclass(frozen=True)
 class Table:
-    """`batches(positions)` yields those columns, named by position and indexed by data row, counting from 1."""
+    """`batches(positions, telling)` yields those columns, named by position and indexed by data row, counting from 1.
+
+    telling: some of the positions. A line of text that has nothing in any of them is a note or a gap, not a row.
+    """
 
     name: str
     header: tuple[str, ...]
-    batches: Callable[[list[int]], Iterator[pd.DataFrame]]
+    batches: Callable[[list[int], list[int]], Iterator[pd.DataFrame]]
 
 
 def _is_table(path: Path) -> bool:
@@ -106,7 +109,7 @@ def _numbered(batches: Iterable[pa.RecordBatch], positions: list[int]) -> Iterat
 def _parquet_table(path: Path) -> Table:
     header = tuple(pyarrow.parquet.read_schema(path).names)
 
-    def batches(positions: list[int]) -> Iterator[pd.DataFrame]:
+    def batches(positions: list[int], _: list[int]) -> Iterator[pd.DataFrame]:
         with pyarrow.parquet.ParquetFile(path) as file:
             yield from _numbered(file.iter_batches(BATCH_ROWS, columns=[header[p] for p in positions]), positions)
 
@@ -147,7 +150,7 @@ def _text_table(name: str, opener: Callable[[], IO[bytes]], known: set[str]) -> 
     if not "".join(first[len(header) :] + header[len(first) :]).strip():
         header = (header + [""] * len(first))[: len(first)]
 
-    def batches(positions: list[int]) -> Iterator[pd.DataFrame]:
+    def batches(positions: list[int], telling: list[int]) -> Iterator[pd.DataFrame]:
         ragged: list[Any] = []
 
         def on_ragged_row(row: Any) -> str:
@@ -157,14 +160,14 @@ def _text_table(name: str, opener: Callable[[], IO[bytes]], known: set[str]) -> 
             return "error"
 
         def data_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
-            """Trimmed, and without totals, blank rows or repeats of the header. One column clears most batches."""
+            """Trimmed, and without totals, notes, gaps or repeats of the header. One column clears most batches."""
             totals = pc.match_substring_regex(batch["0"], TOTAL, ignore_case=True)
             batch = (batch.filter(pc.invert(totals)) if pc.any(totals).as_py() else batch).select(wanted)
             batch = pa.record_batch([pc.ascii_trim_whitespace(cells) for cells in batch.columns], batch.schema.names)
             filler = pa.scalar(True)
-            for position, cells in zip(positions, batch.columns, strict=True):
+            for position in telling:
                 spelt = pa.array(["", header[position].strip()])
-                filler = pc.and_(filler, pc.is_in(cells, spelt))
+                filler = pc.and_(filler, pc.is_in(batch[str(position)], spelt))
                 if not pc.any(filler).as_py():
                     return batch
             return batch.filter(pc.invert(filler))
@@ -195,4 +198,4 @@ def _text_table(name: str, opener: Callable[[], IO[bytes]], known: set[str]) -> 
                 ) from None
 
     has_rows = any(not is_filler(line) for line in lines[number + 1 :]) or len(lines) == HEAD_LINES
-    return Table(name, tuple(header), batches if has_rows else lambda positions: iter(()))
+    return Table(name, tuple(header), batches if has_rows else lambda *_: iter(()))

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import pandas as pd
-import torch
 from torch import Tensor
 
 from aegislib.data.flows import Flows
@@ -12,8 +11,8 @@ from aegislib.data.formats import IDENTIFIERS, LABELS
 from aegislib.data.labels import BENIGN, families
 from aegislib.defence.cap import CONFIDENCE, allowed_alerts, capped_threshold, checked_cap
 from aegislib.defence.evaluation import flows_for
-from aegislib.defence.policy import ROWS_AT_ONCE, Policy
-from aegislib.defence.rows import distinct_rows
+from aegislib.defence.policy import Policy
+from aegislib.defence.rows import distinct_rows, scored
 
 LISTED_ROWS = 50
 
@@ -58,7 +57,7 @@ def calibrate(
         family = family.where((named == BENIGN).to_numpy() | unlabelled)
     data, account = distinct_rows(table, family, schema)
     allowed_alerts(len(data), max_fpr)
-    scores = torch.cat([policy.detector.score(schema.features(part)) for part in data.rows.split(ROWS_AT_ONCE)])
+    scores = scored(policy.detector.score, schema, data.rows)
     detector = replace(policy.detector, threshold=float(capped_threshold(scores, max_fpr)))
     record = calibration_record(data.about, scores, max_fpr)
     record |= {"threshold": detector.threshold, "max_fpr": max_fpr, "rows": account}

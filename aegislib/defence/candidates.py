@@ -96,11 +96,11 @@ def build_candidates(
     first = trainer_for(train, threat, max_fpr, seed)
     bank = validation_bank(first, first.names, validation)
     plain, rounds = bank.only(list(PLAIN)), {"hardening": first.fallen}
-    chosen = {}
+    untuned, chosen = plain.evenly_weighted(), {}
     if baselines:
-        chosen["plain"] = plain.evenly_weighted()
+        chosen["plain"] = untuned
         chosen["tuned"], rounds["tuning"] = tune_weights(plain, missed_attacks(plain))
-    even = plain.evenly_weighted().weights.to(bank.rows.device)
+    even = untuned.weights.to(bank.rows.device)
     noise_limit = max(float(plain.edited_benign_rate(even, plain.threshold(even))), 2 * max_fpr)
     bank = bank.sharpened()
     chosen["hardened"], rounds["selection"] = tune_weights(bank, missed_or_unproved(bank, noise_limit))
@@ -136,5 +136,4 @@ def without_family(deployed: Detector, trainer: Trainer, family: str) -> Detecto
     spare = rest.spare_benign(2)
     kept_back = trainer.threat.schema.features(rest[spare].rows)
     fresh = Trainer(rest[~spare], trainer.threat, trainer.max_fpr, trainer.seed, kept_back, rounds=1)
-    members = {name: fresh.member(name) for name in deployed.members}
-    return _refitted(deployed, members, member_outputs(members, kept_back), trainer.max_fpr)[0]
+    return _refitted(deployed, *fitted(fresh, deployed.members, f"without {family}"), trainer.max_fpr)[0]

@@ -13,7 +13,7 @@ from aegislib.attacks.table_search import worst_moves
 from aegislib.attacks.threats import Box, Threat
 from aegislib.data.cells import PROTOCOLS
 from aegislib.defence.certificates import certified
-from aegislib.defence.rows import Labelled
+from aegislib.defence.rows import Labelled, scored
 from aegislib.defence.stand_in import stand_in_hints
 from aegislib.devices import best_device
 from aegislib.models.ensemble import Detector
@@ -104,9 +104,7 @@ def recalls(table: pd.DataFrame) -> dict[str, Any]:
 
 def false_alarms(detector: Detector, threat: Threat, benign: Labelled, seed: int) -> dict[str, Any]:
     """On all the benign rows, by protocol, and after four aimless edits of each of a sample."""
-    alerts = pd.Series(
-        torch.cat([detector.alerts(threat.schema.features(r)) for r in benign.rows.split(65_536)]).numpy()
-    )
+    alerts = pd.Series(scored(detector.alerts, threat.schema, benign.rows).numpy())
     sample = benign.at_most(0, EDITED_BENIGN_ROWS, seed).rows
     moves = threat.random_moves(sample, 4, torch.Generator().manual_seed(seed + 20_000))
     names = {number: name.upper() for name, number in PROTOCOLS.items()}

@@ -5,19 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
-import torch
 from torch import Tensor
 
 from aegislib.attacks.threats import Threat
 from aegislib.data.flows import Flows, flow_batches, gather_flows
 from aegislib.data.formats import IDENTIFIERS, Dialect
 from aegislib.data.windows import CONTEXT, group_windows, window_features
-from aegislib.defence.rows import repaired_rows, require
+from aegislib.defence.rows import repaired_rows, require, scored
 from aegislib.errors import InputError
 from aegislib.files import PathLike
 from aegislib.models.ensemble import Detector
-
-ROWS_AT_ONCE = 16_384
 
 
 @dataclass(frozen=True)
@@ -62,7 +59,7 @@ class Policy:
         if self.windows:
             windows = group_windows(batch)
             return self.detector.score(window_features(schema.named(rows), windows))[windows.owner]
-        return torch.cat([self.detector.score(schema.features(part)) for part in rows.split(ROWS_AT_ONCE)])
+        return scored(self.detector.score, schema, rows)
 
     def score_batches(self, flows: Flows) -> Iterator[pd.DataFrame]:
         """`score` in pieces of bounded size, each indexed by data row and with its `source` file."""
@@ -86,9 +83,9 @@ class Policy:
         `repaired` is 1 where a missing, infinite or negative measurement had to be replaced.
         """
         parts = list(self.score_batches(flows)) or [pd.DataFrame(columns=["score", "alert", "repaired"])]
-        scored = parts[0] if len(parts) == 1 else pd.concat(parts)
-        scored.index = flows.index if isinstance(flows, pd.DataFrame) else pd.RangeIndex(len(scored))
-        return scored
+        answers = parts[0] if len(parts) == 1 else pd.concat(parts)
+        answers.index = flows.index if isinstance(flows, pd.DataFrame) else pd.RangeIndex(len(answers))
+        return answers
 
     def save(self, folder: PathLike) -> None:
         """Write `policy.safetensors` in `folder`. An earlier one is replaced in one step, or not at all."""

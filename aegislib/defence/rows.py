@@ -1,6 +1,6 @@
 """From a table of flows to the tensors that detectors train on: repaired, without duplicates, and split."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,14 +10,14 @@ from torch import Tensor
 
 from aegislib.attacks.features import NO_PROTOCOL
 from aegislib.attacks.threats import Schema
-from aegislib.data.flows import Flows, gather_flows, meter_of
+from aegislib.data.flows import Flows, matching_batches, meter_of
 from aegislib.data.formats import COUNTS, IDENTIFIERS, TOTALS, Dialect, Meter, columns_of, measured, spelling
 from aegislib.data.labels import BENIGN
 from aegislib.data.splits import TEST, TRAIN, VALIDATION, distinct_in_order, split
-from aegislib.data.tables import BATCH_ROWS
 from aegislib.errors import InputError
 
 LARGEST = 1e15  # stands in for infinity; whole numbers up to it are exact in float64
+ROWS_AT_ONCE = 16_384
 
 
 def require(meter: Meter, needed: Iterable[str], present: Iterable[str], source: str = "the input") -> None:
@@ -56,13 +56,18 @@ def repaired_rows(flows: pd.DataFrame, schema: Schema) -> tuple[Tensor, np.ndarr
     return torch.from_numpy(rows.T), changed.any(0)
 
 
+def scored(score: Callable[[Tensor], Tensor], schema: Schema, rows: Tensor) -> Tensor:
+    """`score` of each row's features, which are never all held at once."""
+    return torch.cat([score(schema.features(part)) for part in rows.split(ROWS_AT_ONCE)])
+
+
 def flow_features(flows: Flows) -> pd.DataFrame:
     """The features that detectors see, a row per flow. Fit your own models on these to pass them to `tune`."""
-    table = gather_flows(flows, Dialect(), keep=())
-    schema = schema_of(table)
-    features = torch.empty(len(schema.feature_names), len(table), dtype=torch.float32).T
-    for part in (slice(start, start + BATCH_ROWS) for start in range(0, len(table), BATCH_ROWS)):
-        features[part] = schema.features(repaired_rows(table.iloc[part], schema)[0])
+    batches = matching_batches(flows, Dialect(), keep=())
+    schema, sizes = schema_of(batches[0]), [len(batch) for batch in batches]
+    features = torch.empty(len(schema.feature_names), sum(sizes), dtype=torch.float32).T
+    for part, batch in zip(features.split(sizes), batches, strict=True):
+        part.copy_(schema.features(repaired_rows(batch, schema)[0]))
     index = flows.index if isinstance(flows, pd.DataFrame) else None
     return pd.DataFrame(features.numpy(), index, schema.feature_names, copy=False)
 

@@ -15,6 +15,7 @@ import torch
 
 import aegislib
 from aegislib.data import catalog
+from aegislib.devices import best_device
 
 PACKAGE = Path(aegislib.__file__).parent
 LIBRARIES = ("torch", "numpy", "scipy", "scikit-learn", "pandas", "cma", "pymoo", "mlxtend")
@@ -113,6 +114,6 @@ def data_checksums(settings: dict[str, Any]) -> dict[str, str]:
 
 
 def cell_key(code: str, settings: dict[str, Any]) -> str:
-    return hashlib.sha256(
-        (code + joblib.hash(_plain([settings, data_checksums(settings), versions()]))).encode()
-    ).hexdigest()
+    """The kind of device counts too, since a GPU draws other random numbers."""
+    inputs = [settings, data_checksums(settings), versions(), best_device().type]
+    return hashlib.sha256((code + joblib.hash(_plain(inputs))).encode()).hexdigest()

@@ -48,6 +48,7 @@ class Run:
     scheduler: str = ""
     force: bool = False
     record: dict[str, Any] = field(default_factory=dict)
+    _checked_code: set[str] = field(default_factory=set)
     _clock: float = field(default_factory=time.process_time)
 
     def _spend(self, seconds: float) -> None:
@@ -87,12 +88,12 @@ class Run:
 
     def _warn_if_stale(self, function: Callable[..., Any]) -> None:
         """When redrawing a run's figures. A fingerprint holds bytecode, so only the same Python can check it."""
-        same_python = self.record["python"].split(".")[:2] == list(platform.python_version_tuple()[:2])
-        recorded = self.record["code"].pop(function.__name__, None)  # so that each is checked once
-        if self.out is not None and same_python and recorded not in (None, code_fingerprint(function)):
-            print(
-                f"{self.notebook}: {function.__name__} has changed since these results were computed", file=sys.stderr
-            )
+        name, same_python = function.__name__, self.record["python"].split(".")[:2] == [*map(str, sys.version_info[:2])]
+        if self.out is None or not same_python or name in self._checked_code:
+            return
+        self._checked_code.add(name)
+        if self.record["code"].get(name) not in (None, code_fingerprint(function)):
+            print(f"{self.notebook}: {name} has changed since these results were computed", file=sys.stderr)
 
     def sweep(
         self, name: str, function: Callable[..., pd.DataFrame], cells: Iterable[Settings], seeds: int | None = None
