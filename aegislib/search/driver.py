@@ -85,7 +85,7 @@ class Search:
         self._optimizer = _optimizer(self.problem, method, population, options)
         self._x = self.problem.empty(self.problem.dim).fill_(math.nan)
         self._fun = self.problem.empty().fill_(math.inf)
-        self._history: list[tuple[Tensor, Tensor]] = []
+        self._steps, self._history = 0, [each.new_empty(64, len(each)) for each in (self._fun, self.problem.spent)]
         self._fronts: list[Front] | None = None
         self.done = False
         self._asked = next(self._optimizer)
@@ -115,7 +115,7 @@ class Search:
         failed = int((self._fun == math.inf).sum())
         if failed:
             raise InputError(f"f gave nothing but NaN or infinity in {failed} of {self.problem.runs} runs")
-        history, spent = (torch.stack(column, 1) for column in zip(*self._history, strict=True))
+        history, spent = (table[: self._steps].T.contiguous() for table in self._history)
         return Result(self._x, self._fun, history, spent, self._fronts)
 
     def _advance(self, values: Tensor) -> None:
@@ -169,7 +169,15 @@ class Search:
         better = best < (math.inf if self._asked.fresh else self._fun)
         self._x = torch.where(better[:, None], take(self._batch, index[:, None])[:, 0], self._x)
         self._fun = torch.where(better, best, self._fun)
-        self._history.append((self._fun, self.problem.spent))
+        self._record()
+
+    def _record(self) -> None:
+        """In tables that double when full. Small tensors kept from every step would fragment the heap."""
+        if self._steps == len(self._history[0]):
+            self._history = [table.repeat(2, 1) for table in self._history]
+        for table, now in zip(self._history, (self._fun, self.problem.spent), strict=True):
+            table[self._steps] = now
+        self._steps += 1
 
 
 def minimize(
