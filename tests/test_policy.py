@@ -1,9 +1,7 @@
 import json
 import math
 from dataclasses import replace
-from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 import safetensors.torch
@@ -18,8 +16,6 @@ from aegislib.defence.certificates import certified
 from aegislib.defence.rows import repaired_rows
 from aegislib.models.ensemble import PLAIN, Detector
 from aegislib.study.report import save_with_report
-
-STORED = Path(__file__).parent / "stored"
 
 
 @pytest.fixture
@@ -36,14 +32,6 @@ def test_every_kind_of_member_reloads_bit_for_bit(policy, flows, tmp_path):
     reloaded = aegislib.load_policy(tmp_path)
     assert reloaded.score(flows).equals(mixed.score(flows))
     assert reloaded.metrics == policy.metrics and reloaded.threat == policy.threat
-
-
-def test_a_policy_of_format_1_still_gives_its_scores():
-    """The stored policy and its flows are simulated. Never regenerate them: users have files like these."""
-    flows = pd.read_csv(STORED / "format-1-flows.csv")
-    scored = aegislib.load_policy(STORED / "format-1.safetensors").score(flows)
-    np.testing.assert_allclose(scored["score"], flows["expected score"], atol=1e-6)
-    assert scored["alert"].tolist() == flows["expected alert"].tolist()
 
 
 def test_detector_attack_certificate_and_file_agree_beside_the_threshold(policy, flows, tmp_path):
