@@ -10,18 +10,18 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "InputError": "errors",
-    "read_flows": "data.flows",
-    "simulate_flows": "data.simulator",
-    "flow_features": "defence.rows",
+    "read_flows": "flows.reading",
+    "simulate_flows": "flows.simulator",
+    "flow_features": "flows.schema",
     "Search": "search.driver",
     "minimize": "search.driver",
-    "pgd": "attacks.pgd",
-    "load_classifier": "models.classifier",
-    "tune_thresholds": "defence.thresholds",
-    "tune": "defence.tuning",
-    "evaluate": "defence.evaluation",
-    "calibrate": "defence.calibration",
-    "load_policy": "defence.policy_file",
+    "pgd": "images.pgd",
+    "load_classifier": "images.classifier",
+    "tune_thresholds": "images.thresholds",
+    "tune": "policy.tuning",
+    "evaluate": "policy.evaluation",
+    "calibrate": "policy.calibration",
+    "load_policy": "policy.policy_file",
     "compare": "study.statistics",
 }
 __all__ = list(_HOMES)

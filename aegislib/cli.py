@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aegislib import __version__, commands
-from aegislib.errors import InputError
+from aegislib.errors import InputError, NotSaved
 
 OPTIONS: dict[str, dict[str, Any]] = {
     "--profile": {
@@ -31,6 +31,17 @@ OPTIONS: dict[str, dict[str, Any]] = {
     },
     "--packets": {"type": int, "metavar": "N", "help": "packets that a sender may append (tune's default: 10)"},
     "--delay": {"type": float, "metavar": "SECONDS", "help": "delay that a sender may add (tune's default: 5)"},
+    "--reshape": {
+        "type": float,
+        "metavar": "FACTOR",
+        "help": "how far a sender may change its reply and shrink its flow; 1 only adds (tune's default: 1.25)",
+    },
+    "--max-clean-drop": {
+        "type": float,
+        "metavar": "RATE",
+        "help": "the most recall on unedited attacks that hardening may cost (default 0.03)",
+    },
+    "--hold-out": {"nargs": "+", "metavar": "PATH", "help": "test on these whole files, and never train on them"},
     "--eps": {"type": float, "help": "attack with a box of this share of each feature's range, in place of edits"},
     "--label": {
         "metavar": "COLUMN",
@@ -50,7 +61,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--queries": {"type": int, "metavar": "N", "help": "the evaluation attacker's queries a flow (default 2048)"},
     "--seed": {"type": int, "help": "moves the split, the training and the attackers (default 0)"},
 }
-LABELLING, BUDGET = "--label --benign --ignore", "--pad --packets --delay"
+LABELLING, BUDGET = "--label --benign --ignore", "--pad --packets --delay --reshape"
 
 
 def parser() -> argparse.ArgumentParser:
@@ -75,7 +86,7 @@ def parser() -> argparse.ArgumentParser:
 
     tune = verb(
         commands.tune,
-        f"--max-fpr {BUDGET} --eps {LABELLING} --format --columns --dates --queries --seed",
+        f"--hold-out --max-fpr --max-clean-drop {BUDGET} --eps {LABELLING} --format --columns --dates --queries --seed",
         flows="FLOWS",
     )
     tune.add_argument("--out", required=True, metavar="DIR", help="where the policy, report.html and metrics.json go")
@@ -102,7 +113,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = {name: value for name, value in vars(parser().parse_args(arguments)).items() if value is not None}
     try:
         return given.pop("command")(**given) or 0
-    except (InputError, OSError) as error:
+    except (InputError, NotSaved, OSError) as error:
         print("aegis:", *str(error).splitlines(), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:

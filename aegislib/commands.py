@@ -1,16 +1,16 @@
 """What each `aegis` command does. Each imports what it needs, so that none waits for the others' libraries."""
 
-import json
 import os
 import shutil
+import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from aegislib.data import catalog
+from aegislib import catalog
 from aegislib.errors import InputError
 from aegislib.files import same_file, shipped, write_atomically
-from aegislib.summary import percent, summary_text
+from aegislib.policy.summary import percent, summary_text
 
 
 def _output(path: str, *, folder: bool) -> Path:
@@ -24,7 +24,7 @@ def _output(path: str, *, folder: bool) -> Path:
 
 
 def _new_file(path: str, folder: str, flows: list[str]) -> Path:
-    from aegislib.data.tables import table_files
+    from aegislib.flows.tables import table_files
 
     policy = [Path(folder), *(Path(folder) / name for name in ("policy.safetensors", "metrics.json", "report.html"))]
     if any(same_file(path, other) for other in (*table_files(flows), *policy) if not other.is_dir()):
@@ -32,21 +32,27 @@ def _new_file(path: str, folder: str, flows: list[str]) -> Path:
     return _output(path, folder=False)
 
 
-def tune(flows: list[str], out: str, **options: Any) -> None:
-    """train, harden and calibrate a detector on labelled flows, and report what it withstands"""
-    from aegislib.study.notebooks import execute, notebook_paths
+def tune(flows: list[str], out: str, **options: Any) -> int:
+    """train, harden and calibrate a detector on labelled flows, and report the recall that survives an attacker"""
+    from aegislib.policy import tuning
+    from aegislib.policy.report import save_with_report
+    from aegislib.policy.rerun import rerun_notebook
 
     folder = _output(out, folder=True)
-    parameters = {"mode": "compute", "flows": flows, "policy_folder": str(folder), "options": options}
-    execute(notebook_paths("30")[0], folder / "tune.ipynb", parameters)
-    print(summary_text(json.loads((folder / "metrics.json").read_text(encoding="utf-8"))))
+    policy = tuning.tune(flows, **options)
+    print(summary := summary_text(policy.metrics))
+    save_with_report(policy, folder)
+    write_atomically(folder / "tune.ipynb", rerun_notebook(flows, options, folder, summary))
     print(f"The {out} folder holds the policy, metrics.json and the report: {folder / 'report.html'}")
+    if useless := policy.metrics["verdict"]["no_better_than_chance"]:
+        print("aegis: the detector is no better than chance: check the labels", file=sys.stderr)
+    return int(useless)
 
 
 def score(folder: str, flows: list[str], out: str) -> None:
     """score flows with a saved policy"""
-    from aegislib.defence.alerts import write_alerts
-    from aegislib.defence.policy_file import load_policy
+    from aegislib.policy.alerts import write_alerts
+    from aegislib.policy.policy_file import load_policy
 
     tally = write_alerts(load_policy(folder), flows, _new_file(out, folder, flows))
     repaired = f"; {tally.repaired:,} had a missing, infinite or negative value replaced" if tally.repaired else ""
@@ -55,8 +61,9 @@ def score(folder: str, flows: list[str], out: str) -> None:
 
 def evaluate(folder: str, flows: list[str], out: str | None = None, **options: Any) -> None:
     """attack a saved policy on new labelled flows"""
-    from aegislib.defence import evaluation
-    from aegislib.defence.policy_file import load_policy
+    from aegislib.policy import evaluation
+    from aegislib.policy.policy_file import load_policy
+    from aegislib.policy.report import metrics_json
 
     target = None if out is None else _new_file(out, folder, flows)
     metrics = evaluation.evaluate(load_policy(folder), flows, **options)
@@ -64,14 +71,14 @@ def evaluate(folder: str, flows: list[str], out: str | None = None, **options: A
     for row in metrics.get("by_size", [])[1:]:
         print(f"At {row['size']} times the budget, worst-case recall is {percent(row['worst_case_recall'])}.")
     if target is not None:
-        write_atomically(target, json.dumps(metrics, indent=1) + "\n")
+        write_atomically(target, metrics_json(metrics))
 
 
 def calibrate(folder: str, flows: list[str], **options: Any) -> None:
     """reset a saved policy's threshold on your own benign traffic"""
-    from aegislib.defence import calibration
-    from aegislib.defence.policy_file import load_policy
-    from aegislib.study.report import save_with_report
+    from aegislib.policy import calibration
+    from aegislib.policy.policy_file import load_policy
+    from aegislib.policy.report import save_with_report
 
     target = _output(folder, folder=True)
     old = load_policy(folder)
@@ -84,7 +91,7 @@ def calibrate(folder: str, flows: list[str], **options: Any) -> None:
     record = new.metrics["recalibration"]
     print(
         f"The threshold moved from {old.threshold:.6g} to {new.threshold:.6g}, for a cap of {percent(new.max_fpr)} on "
-        f"{record['benign_rows']:,} distinct benign rows of the {record['rows']['read']:,} read.\n"
+        f"{record['benign_rows']:,} benign flows of the {record['rows']['read']:,} rows read.\n"
         "Run `aegis evaluate` for the recall at this threshold."
     )
 

@@ -1,4 +1,4 @@
-"""The error that means "the input is at fault", which the command line turns into exit status 2."""
+"""Our errors, and checks of numbers. The command line turns an InputError into exit status 2."""
 
 import math
 import operator
@@ -7,6 +7,10 @@ from typing import Any
 
 class InputError(ValueError):
     """Bad input. The message is one line that names the cause and, where there is one, the fix."""
+
+
+class NotSaved(RuntimeError):
+    """A result was too poor to take an earlier one's place."""
 
 
 def whole_number(name: str, value: Any, least: int = 0) -> int:

@@ -40,10 +40,10 @@ def same_file(a: PathLike, b: PathLike) -> bool:
     return Path(a).exists() and Path(b).exists() and Path(a).samefile(b)
 
 
-def as_text(cells: "pd.Series") -> "pd.Series":
-    """Cells for a CSV file. An apostrophe goes before any that a spreadsheet would run as a formula."""
-    cells = cells.astype("Int64") if cells.dtype.kind == "f" and (cells.dropna() % 1 == 0).all() else cells
-    text = cells.astype("str")
+def as_text(column: "pd.Series") -> "pd.Series":
+    """Values for a CSV file. An apostrophe goes before any that a spreadsheet would run as a formula."""
+    column = column.astype("Int64") if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all() else column
+    text = column.astype("str")
     risky = text.str.match(rf"{SPACE}*[=+@-]|[\t\r]", na=False)
     if not risky.any():
         return text

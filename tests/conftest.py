@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import aegislib
-from aegislib.data.formats import column_tables
-from aegislib.data.mnist import load_digits
-from aegislib.models.training import train_digits
+from aegislib.flows.formats import column_tables
+from aegislib.images.mnist import load_digits
+from aegislib.images.training import train_digits
 
 
 def pytest_collection_modifyitems(config, items):

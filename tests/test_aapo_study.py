@@ -6,13 +6,13 @@ import torch
 from scipy import stats
 
 from aegislib import minimize
-from aegislib.attacks.margins import MarginBank, share_safe
-from aegislib.attacks.pgd import Ball, accuracy, robust_accuracy
-from aegislib.attacks.queries import STRETCH, query_attack
-from aegislib.defence.network_certificates import smoothed_radius
-from aegislib.defence.optimum import best_thresholds
-from aegislib.defence.thresholds import threshold_reach
-from aegislib.models.rules import ruled_alerts
+from aegislib.detectors.rules import ruled_alerts
+from aegislib.images.certificates import smoothed_radius
+from aegislib.images.margins import MarginBank, share_safe
+from aegislib.images.optimum import best_thresholds
+from aegislib.images.pgd import Ball, accuracy, robust_accuracy
+from aegislib.images.queries import STRETCH, query_attack
+from aegislib.images.thresholds import threshold_reach
 from aegislib.study import claims
 from aegislib.study.screening import morris_design, morris_effects
 from aegislib.study.tuners import TUNERS, accuracies, counted_thresholds

@@ -6,9 +6,8 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from aegislib import InputError
+from aegislib import InputError, catalog
 from aegislib.cli import main
-from aegislib.data import catalog
 
 
 @pytest.fixture

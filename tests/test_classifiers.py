@@ -2,13 +2,13 @@ import pytest
 import torch
 
 from aegislib import InputError, load_classifier, pgd, tune_thresholds
-from aegislib.attacks.margins import MarginBank
-from aegislib.attacks.pgd import Ball, accuracy, robust_accuracy
-from aegislib.data.mnist import load_digits, read_idx
-from aegislib.defence.thresholds import threshold_objective
-from aegislib.models.bounds import margin_bounds
-from aegislib.models.classifier import Thresholded, classifier_bytes, classifier_tensors
-from aegislib.models.training import train_digits
+from aegislib.images.bounds import margin_bounds
+from aegislib.images.classifier import Thresholded, classifier_bytes, classifier_tensors
+from aegislib.images.margins import MarginBank
+from aegislib.images.mnist import load_digits, read_idx
+from aegislib.images.pgd import Ball, accuracy, robust_accuracy
+from aegislib.images.thresholds import threshold_objective
+from aegislib.images.training import train_digits
 
 
 def test_idx_files_are_read_and_short_ones_refused(tmp_path):

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 from aegislib import InputError
-from aegislib.data import darpa
-from aegislib.data.darpa import EVENT, read_e3
+from aegislib.flows import darpa
+from aegislib.flows.darpa import EVENT, read_e3
 from aegislib.game.records import Replay
 
 DURING = pd.Timestamp("2018-04-06 15:30", tz="UTC").value

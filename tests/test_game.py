@@ -11,8 +11,8 @@ from scipy import stats
 
 import aegislib
 from aegislib.cli import main
-from aegislib.data.windows import NAMES, group_windows, window_features
-from aegislib.game.arena import EPISODE, LEVELS, build_arena, level_edits, stage_families
+from aegislib.flows.windows import NAMES, group_windows, window_features
+from aegislib.game.arena import EPISODE, LEVELS, build_arena, level_moves, stage_families
 from aegislib.game.coevolution import Settings, brc_ashade_rf
 from aegislib.game.double_oracle import double_oracle, maximin, solve_game
 from aegislib.game.emulator import MAX_FPR, Emulator
@@ -80,7 +80,7 @@ def test_window_features_by_hand():
 
 def test_records_keep_their_windows_when_edited_or_taken_apart(parts):
     records = parts[1]
-    edited, benign = records.features(level_edits()[[0, -1]]), torch.tensor(records.family == "benign")
+    edited, benign = records.features(level_moves()[:: LEVELS**3 - 1]), torch.tensor(records.family == "benign")
     torch.testing.assert_close(edited[:, 0], records.features())
     assert torch.equal(edited[benign, 0], edited[benign, 1]) and (edited[~benign, 0] != edited[~benign, 1]).any(1).all()
     assert torch.equal(records[np.array([7, 2])].features(), records.features()[[7, 2]])
@@ -91,14 +91,35 @@ def test_an_episode_has_enough_records_and_every_stage_has_a_family(arena):
     assert stage_families(["Portscan", "Mystery"])[[0, 2, 6]].tolist() == [[True, False], [True, True], [False, True]]
 
 
-def test_the_bank_agrees_with_the_exported_detector(arena, parts):
+@pytest.mark.parametrize("windows", [False, True])
+def test_the_emulator_agrees_with_the_exported_detector_on_every_benign_record(windows):
+    """Thousands of benign records, and thresholds as uneven as the optimizers can make them."""
+    parts = Replay.of(aegislib.simulate_flows(20_000), windows=windows).split(0)
+    arena = build_arena(*parts, 0)
     game = Emulator([arena], "test")
-    for blue in random_policies(game, 3)[1].split(1, 1):
+    validation, test = (part[np.flatnonzero(part.family == "benign")].features() for part in parts[1:])
+    assert len(test) > 1500
+    blues = random_policies(game, 12)[1]
+    for blue in (*blues.split(1, 1), *blues.round().split(1, 1)):
         detector, outcome = blue_detector(arena, blue[0, 0]), game(game.passive_red(), blue)
-        alerts = detector.alerts(arena["test/features"].flatten(0, 1)).view(game.dim - 3, -1)
-        torch.testing.assert_close(outcome.by_family[0, 0], alerts.float().mean(1))
-        benign = parts[2][np.flatnonzero(parts[2].family == "benign")].features()
-        assert outcome.false_positives.item() == pytest.approx(detector.alerts(benign).float().mean().item())
+
+        def alerts(x, detector=detector):
+            return (detector.score(x) > detector.threshold).float()
+
+        by_family = alerts(arena["test/features"].flatten(0, 1)).view(game.dim - 3, -1).mean(1)
+        torch.testing.assert_close(outcome.by_family[0, 0], by_family)
+        assert outcome.false_positives.item() == pytest.approx(alerts(test).mean().item())
+        assert alerts(validation).mean() <= MAX_FPR
+
+
+def test_a_crowd_of_mildly_suspicious_records_cannot_hide_behind_the_most_suspicious(arena):
+    """The 300 highest records are one family's. The other 30,000, of another, lie just below them."""
+    odds, family = torch.linspace(1, 0, 30_300), (torch.arange(30_300) >= 300).to(torch.uint8)
+    game = Emulator([arena | {"validation/benign_odds": odds, "validation/benign_family": family}])
+    blue = game.untuned_blue()
+    blue[..., 3:5] = torch.tensor([1.0, 0])
+    true_rate = (odds > game.thresholds(blue)[0, 0, family.long()]).float().mean()
+    assert 0.009 < true_rate <= MAX_FPR and game(game.passive_red(), blue).false_positives == true_rate
 
 
 def test_alerting_on_everything_is_not_on_offer(game):
@@ -198,11 +219,11 @@ def test_double_oracle_solves_rock_paper_scissors_where_champion_play_cycles():
     wins, moves = torch.tensor([[0.0, -1, 1], [1, 0, -1], [-1, 1, 0]]), torch.eye(3)
 
     def reply(mixture):
-        return moves[(wins @ (mixture.chances[0] @ mixture.policies[0])).argmax()][None, None]
+        return moves[(wins @ (mixture.chances[0] @ mixture.strategies[0])).argmax()][None, None]
 
     rock = moves[None, :1]
     solved = double_oracle(lambda red, blue: (red @ wins * blue).sum(-1), reply, reply, rock, rock, rounds=3)
-    assert (solved.chances[0] @ solved.policies[0]).tolist() == pytest.approx([1 / 3] * 3)
+    assert (solved.chances[0] @ solved.strategies[0]).tolist() == pytest.approx([1 / 3] * 3)
     champions = [rock]
     for _ in range(6):
         champions.append(reply(Mixture.evenly(champions[-1])))
@@ -226,8 +247,9 @@ def test_the_blue_champion_runs_under_aegis_score(arena, parts, flows, tmp_path)
     alerts = pd.read_csv(tmp_path / "alerts.csv").set_axis(shuffled.index).sort_index()
     assert alerts["alert"].tolist() == policy.score(flows)["alert"].tolist()
     assert (alerts.groupby([flows["timestamp"].dt.floor("s"), flows["src_ip"]])["score"].nunique() == 1).all()
-    rates = alerts["alert"].groupby(flows["label"] != "BENIGN").mean()
-    assert rates[True] > 0.6 and rates[False] < 0.1
+    hostile = (flows["label"] != "BENIGN").groupby([flows["timestamp"].dt.floor("s"), flows["src_ip"]]).transform("any")
+    rates = alerts["alert"].groupby(hostile).mean()
+    assert rates[True] > 0.6 and rates[False] < 0.02
     with pytest.raises(aegislib.InputError, match="windows"):
         aegislib.evaluate(policy, flows)
 

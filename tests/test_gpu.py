@@ -10,23 +10,24 @@ import torch
 from mock_gpu import mock_gpu
 
 from aegislib import minimize, pgd, tune, tune_thresholds
-from aegislib.attacks.margins import MarginBank
-from aegislib.attacks.per_candidate import PerCandidateLoss
-from aegislib.attacks.pgd import Ball, robust_accuracy
-from aegislib.attacks.queries import STRETCH, query_attack
-from aegislib.attacks.table_search import worst_moves
-from aegislib.attacks.threats import Box
-from aegislib.defence.certificates import certified
-from aegislib.defence.measures import withstand
-from aegislib.defence.rows import repaired_rows
+from aegislib.flows.schema import repaired_rows
 from aegislib.game.arena import build_arena
 from aegislib.game.coevolution import Settings, brc_ashade_rf
 from aegislib.game.double_oracle import solve_game
 from aegislib.game.emulator import Emulator
 from aegislib.game.opponents import best_response, play
 from aegislib.game.records import Replay
+from aegislib.images.margins import MarginBank
+from aegislib.images.per_candidate import PerCandidateLoss
+from aegislib.images.pgd import Ball, robust_accuracy
+from aegislib.images.queries import STRETCH, query_attack
+from aegislib.policy.effort import Effort
+from aegislib.policy.outcomes import outcomes, proved
+from aegislib.policy.task import prepare
 from aegislib.search.driver import METHODS
 from aegislib.search.functions import sphere
+from aegislib.threats.attack import worst_moves
+from aegislib.threats.box import Box
 
 
 @pytest.fixture(scope="module")
@@ -65,16 +66,15 @@ def test_optimizers(method, cuda):
 
 def test_edits_scores_and_proofs(policy, flows, cuda):
     rows, threat, detector = repaired_rows(flows, policy.threat.schema)[0], policy.threat, policy.detector
-    moves = threat.random_moves(rows, 4, torch.Generator().manual_seed(0))
+    moves = torch.rand(len(rows), 4, threat.dim, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(threat.apply(rows.to(cuda), moves.to(cuda)).cpu(), threat.apply(rows, moves))
     features, moved = threat.schema.features(rows), detector.on(cuda)
     torch.testing.assert_close(moved.score(features.to(cuda)).cpu(), detector.score(features), atol=1e-6, rtol=1e-4)
-    proved = certified(moved, threat, rows[:300].to(cuda), splits=4).cpu()
-    assert (proved != certified(detector, threat, rows[:300], splits=4)).sum() <= 1 < proved.sum()
+    safe = proved(moved, threat, rows.to(cuda)).cpu()
+    assert (safe != proved(detector, threat, rows)).sum() <= 1 < safe.sum()
 
-    box = Box.around(threat.schema, rows, 1e-6)
-    stood, proved = withstand(detector, box, rows[:100], queries=32, seed=0)
-    assert (proved <= stood).all() and (stood <= detector.alerts(features[:100])).all() and stood.any()
+    boxed = outcomes(detector, Box.around(threat.schema, rows, 1e-4), prepare(flows).test.attacks, Effort(32), 0).mean()
+    assert boxed["certified_recall"] < boxed["worst_case_recall"] < boxed["clean_recall"]
 
 
 def test_tune_finds_the_gpu_and_returns_a_policy_for_the_cpu(policy, flows, cuda):
@@ -85,10 +85,9 @@ def test_tune_finds_the_gpu_and_returns_a_policy_for_the_cpu(policy, flows, cuda
             attacked_on.add(rows.device)
             return worst_moves(score, threat, rows, **settings)
 
-        for module in ("hardening", "weighting", "measures"):
-            patch.setattr(f"aegislib.defence.{module}.worst_moves", watched)
+        patch.setattr("aegislib.policy.outcomes.worst_moves", watched)
         tuned = tune(flows, queries=200, thorough=False)
-    assert attacked_on == {cuda} and tuned.detector.weights.is_cpu
+    assert attacked_on == {cuda} and all(head.trees.nodes["value"].is_cpu for head in tuned.detector.heads.values())
     assert tuned.metrics["worst_case_recall"] == pytest.approx(policy.metrics["worst_case_recall"], abs=0.1)
     assert (tuned.score(flows)["alert"] == policy.score(flows)["alert"]).mean() > 0.9
 

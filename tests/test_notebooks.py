@@ -12,12 +12,12 @@ import pandas as pd
 import pytest
 
 import aegislib
-from aegislib.attacks.pgd import accuracy
 from aegislib.cli import main
-from aegislib.data.formats import column_tables
-from aegislib.data.mnist import load_digits
-from aegislib.defence.network_certificates import proved_margins
 from aegislib.files import file_digest
+from aegislib.flows.formats import column_tables
+from aegislib.images.certificates import proved_margins
+from aegislib.images.mnist import load_digits
+from aegislib.images.pgd import accuracy
 from aegislib.study.claims import VERDICTS
 from aegislib.study.notebooks import notebook_paths
 
@@ -182,7 +182,7 @@ def test_the_core_imports_without_jupyter_or_the_peers():
 
 
 def test_each_package_imports_only_from_those_above_it():
-    order = ["data", "search", "attacks", "models", "defence", "game", "study"]
+    order = ["search", "images", "flows", "threats", "detectors", "policy", "game", "study"]
     for place, package in enumerate(order):
         source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "aegislib" / package).glob("*.py"))
-        assert not set(re.findall(r"from aegislib\.(\w+)", source)) & set(order[place + 1 :]), package
+        assert source and not set(re.findall(r"from aegislib\.(\w+)", source)) & set(order[place + 1 :]), package

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 from aegislib import InputError, pgd, tune_thresholds
-from aegislib.attacks.batching import CPU_VALUES, batches
-from aegislib.attacks.convolutions import FastInputGradients
-from aegislib.attacks.margins import MarginBank, share_safe
-from aegislib.attacks.per_candidate import PerCandidateLoss
-from aegislib.attacks.pgd import Ball, MaskedGradientError, accuracy, margin, robust_accuracy
-from aegislib.models.classifier import Thresholded, initialised
+from aegislib.images.batching import CPU_VALUES, batches
+from aegislib.images.classifier import Thresholded, initialised
+from aegislib.images.convolutions import FastInputGradients
+from aegislib.images.margins import MarginBank, share_safe
+from aegislib.images.per_candidate import PerCandidateLoss
+from aegislib.images.pgd import Ball, MaskedGradientError, accuracy, margin, robust_accuracy
 
 
 def linear_case(classes, inputs=12, rows=60, dtype=torch.float32):

@@ -1,21 +1,25 @@
 import json
 import math
+import subprocess
+import sys
 from dataclasses import replace
 
+import nbformat
 import pandas as pd
+import papermill
 import pytest
 import safetensors.torch
 import torch
 
 import aegislib
 from aegislib import InputError
-from aegislib.attacks.table_search import worst_moves
 from aegislib.cli import main
-from aegislib.defence import policy_file
-from aegislib.defence.certificates import certified
-from aegislib.defence.rows import repaired_rows
-from aegislib.models.ensemble import PLAIN, Detector
-from aegislib.study.report import save_with_report
+from aegislib.detectors.ensemble import Ensemble, paper_members
+from aegislib.flows.schema import repaired_rows
+from aegislib.policy import policy_file
+from aegislib.policy.outcomes import proved
+from aegislib.policy.report import save_with_report
+from aegislib.threats.attack import worst_moves
 
 
 @pytest.fixture
@@ -24,25 +28,38 @@ def saved(policy, tmp_path):
     return tmp_path / "policy"
 
 
-def test_every_kind_of_member_reloads_bit_for_bit(policy, flows, tmp_path):
-    x, y = torch.tensor(aegislib.flow_features(flows).to_numpy()), torch.tensor((flows["label"] != "BENIGN").to_numpy())
-    members = {name: train(x, y, 0) for name, train in PLAIN.items()}
-    mixed = replace(policy, detector=Detector(members, torch.tensor([0.1, 0.2, 0.7], dtype=torch.float64), 0.4))
-    mixed.save(tmp_path)
-    reloaded = aegislib.load_policy(tmp_path)
-    assert reloaded.score(flows).equals(mixed.score(flows))
-    assert reloaded.metrics == policy.metrics and reloaded.threat == policy.threat
+def test_every_kind_of_detector_reloads_bit_for_bit(policy, flows, tmp_path):
+    members = paper_members(
+        torch.tensor(aegislib.flow_features(flows).to_numpy()), (flows["label"] != "BENIGN").to_numpy(), 0
+    )
+    mixed = replace(policy, detector=Ensemble(members, torch.tensor([0.1, 0.2, 0.7], dtype=torch.float64), 0.4))
+    for each in (policy, mixed):
+        each.save(tmp_path)
+        reloaded = aegislib.load_policy(tmp_path)
+        assert reloaded.score(flows).equals(each.score(flows))
+        assert reloaded.metrics == policy.metrics and reloaded.threat == policy.threat
+
+
+def test_nothing_saved_holds_an_address(saved):
+    assert not any(b"192.0.2." in path.read_bytes() or b"198.51.100." in path.read_bytes() for path in saved.iterdir())
+
+
+def test_the_listed_benign_rows_are_the_ones_that_score_highest(policy, flows):
+    record = aegislib.calibrate(policy, flows).metrics["recalibration"]
+    listed, scores = pd.DataFrame(record["highest_benign_rows"]), policy.score(flows)["score"]
+    assert scores[listed["row"] - 1].tolist() == listed["score"].tolist()
+    assert listed["score"][0] == scores[flows["label"] == "BENIGN"].max()
 
 
 def test_detector_attack_certificate_and_file_agree_beside_the_threshold(policy, flows, tmp_path):
     row, still = flows.iloc[[7]], policy.threat.scaled(0)
     score, rows = policy.score(row)["score"].item(), repaired_rows(row, still.schema)[0]
-    for threshold, alert in ((math.nextafter(score, 0), True), (score, False), (math.nextafter(score, 1), False)):
-        detector = replace(policy.detector, threshold=threshold)
+    for threshold, alert in ((math.nextafter(score, -99), True), (score, False), (math.nextafter(score, 99), False)):
+        detector = policy.detector.at(threshold)
         replace(policy, detector=detector).save(tmp_path)
         assert aegislib.load_policy(tmp_path).score(flows)["alert"][7] == alert
         assert (worst_moves(detector.score, still, rows, queries=4, seed=0)[0] > threshold) == alert
-        assert certified(detector, still, rows) == alert
+        assert proved(detector, still, rows) == alert
 
 
 def test_damaged_and_newer_files_are_refused(policy, saved, monkeypatch):
@@ -58,9 +75,9 @@ def test_damaged_and_newer_files_are_refused(policy, saved, monkeypatch):
         with pytest.raises(InputError, match="damaged"):
             aegislib.load_policy(saved)
     with monkeypatch.context() as later:
-        later.setattr(policy_file, "FORMAT_VERSION", 2)
+        later.setattr(policy_file, "FORMAT_VERSION", 3)
         policy.save(saved)
-    with pytest.raises(InputError, match="format version 2"):
+    with pytest.raises(InputError, match="format version 3"):
         aegislib.load_policy(saved)
 
 
@@ -97,10 +114,10 @@ def test_every_row_gets_an_answer_and_text_stays_text(policy, saved, as_written,
         )
         == 0
     )
-    alerts = pd.read_csv(tmp_path / "o.csv")
+    alerts = pd.read_csv(tmp_path / "o.csv", float_precision="round_trip")
     assert alerts["src_ip"][:6].tolist() == ["'=1+1", "'@SUM(A1)", "'-2+3", 'a,"b"\nc', "-1", "10.0.0.1"]
     assert alerts["source"][0] == "'=a.csv" and alerts["row"].tolist() == [1, 2, 3, 4, 5, 6, 1, 2, 3]
-    assert alerts["repaired"].tolist() == [1] * 4 + [0] * 5 and alerts["score"].between(0, 1).all()
+    assert alerts["repaired"].tolist() == [1] * 4 + [0] * 5 and alerts["score"].notna().all()
     assert alerts["score"][4:].tolist() == policy.score(as_written[4:9])["score"].tolist()
     assert alerts["alert"].tolist() == (alerts["score"] > policy.threshold).tolist()
 
@@ -150,6 +167,20 @@ def test_tune_command_end_to_end(as_written, tmp_path, capsys):
     assert 0 < json.loads((out / "metrics.json").read_text())["certified_recall"] <= 1
     page = (out / "report.html").read_text(encoding="utf-8")
     assert "&lt;script&gt;" in page and "&lt;img" in page and "<script" not in page and "<img" not in page
+
+    # The notebook beside the policy makes the same one again, from any folder.
+    nbformat.validate(nbformat.read(out / "tune.ipynb", 4))
+    papermill.execute_notebook(out / "tune.ipynb", None, {"policy_folder": "again"}, cwd=tmp_path, progress_bar=False)
+    assert (tmp_path / "again/metrics.json").read_text() == (out / "metrics.json").read_text()
+
+
+def test_tuning_needs_neither_the_study_nor_a_kernel(as_written, tmp_path):
+    as_written.head(1000).to_csv(tmp_path / "flows.csv", index=False)
+    code = (
+        "import sys, aegislib.cli; aegislib.cli.main('tune flows.csv --out p --queries 8'.split()); print(*sys.modules)"
+    )
+    loaded = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True).stdout.split()
+    assert (tmp_path / "p/report.html").is_file() and {"aegislib.study", "papermill", "matplotlib"}.isdisjoint(loaded)
 
 
 def test_bad_input_to_tune_is_one_line_and_spares_the_old_policy(saved, as_written, tmp_path, capfd):

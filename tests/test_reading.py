@@ -7,12 +7,12 @@ import pandas as pd
 import pytest
 
 from aegislib import InputError, read_flows
-from aegislib.data import cells, tables
-from aegislib.data import flows as flows_module
-from aegislib.data.formats import column_tables
-from aegislib.data.labels import families
-from aegislib.data.splits import TEST, TRAIN, VALIDATION, distinct_in_order, split
 from aegislib.files import SPACE
+from aegislib.flows import parsing, tables
+from aegislib.flows import reading as flows_module
+from aegislib.flows.formats import column_tables
+from aegislib.flows.labels import families
+from aegislib.flows.splits import TEST, TRAIN, VALIDATION, split, time_blocks
 
 
 @pytest.fixture
@@ -146,7 +146,7 @@ def test_a_row_of_units_is_no_flow_but_a_row_with_one_measurement_is(tmp_path):
         (lambda t: csv(t[:0]), "no rows"),
         (lambda t: "a,b\n1,2\n", "no known flow format"),
         (lambda t: csv(t).encode("utf-16"), "not UTF-8"),
-        (lambda t: csv(t)[:-90], "cells where the header has"),
+        (lambda t: csv(t)[:-90], "values where the header has"),
         (lambda t: csv(t.assign(**{"Flow Duration": ["1"] * 59 + ["soon"]})), "data row 60, column 'duration': 'soon'"),
         (lambda t: csv(t.assign(**{"Total Fwd Packet": 0.25})), "not a whole count"),
         (lambda t: csv(t.assign(**{"Flow IAT Std": "1,234"})), "decimal comma or a thousands comma"),
@@ -200,7 +200,7 @@ def test_odd_values_are_kept_and_no_row_is_dropped(small, tmp_path):
 
 def test_times():
     def read(*texts, **options):
-        return cells.times(pd.Series(texts), **options).astype(str).tolist()
+        return parsing.times(pd.Series(texts), **options).astype(str).tolist()
 
     assert read("6/7/2017 9:15", "6/7/2017 3:30", office_hours=True) == ["2017-07-06 09:15:00", "2017-07-06 15:30:00"]
     assert read("07/03/2017 12:10 AM", "07/07/2017 12:10 PM") == ["2017-07-03 00:10:00", "2017-07-07 12:10:00"]
@@ -234,9 +234,7 @@ def test_labels():
             families(table, benign=pattern)
 
 
-def test_duplicates_count_once_and_splits_keep_time_order():
-    times = pd.Series(pd.to_datetime([3, 1, 2, 4], unit="s"))
-    assert distinct_in_order(np.array([[1.0], [1], [1], [2]]), pd.Series(list("aaba")), times).tolist() == [1, 2, 3]
+def test_splits_keep_time_order():
     groups = np.repeat([0, 1], [1000, 100])
     parts = [split(groups, chronological=True, seed=seed) for seed in range(5)]
     assert len({(each == TRAIN).sum() for each in parts}) == 5
@@ -246,8 +244,26 @@ def test_duplicates_count_once_and_splits_keep_time_order():
     assert (shuffled[groups == 1] == TEST).sum() == 15 and (np.diff(shuffled[:1000]) < 0).any()
 
 
+def test_blocks_are_stretches_of_time_that_one_stray_time_cannot_merge():
+    times = pd.Series(pd.to_datetime(np.r_[0, 1e9 + np.arange(1000), np.nan, [5] * 9], unit="s"))
+    blocks = time_blocks(times, np.repeat([0, 1], [1002, 9]))
+    assert (np.diff(blocks[:1001]) >= 0).all() and 95 < len(set(blocks[:1001])) < 105 and (blocks[1001:] == -1).all()
+
+
+def test_labels_appended_to_a_zeek_log_with_spaces_are_read(tmp_path):
+    text = ZEEK.replace("resp_ip_bytes\n", "resp_ip_bytes\ttunnel_parents   label   detailed-label\n")
+    text = text.replace("count\n", "count\tset[string]   string   string\n")
+    text = text.replace("104\n", "104\t-   Malicious   C&C\n").replace("0\t0\n", "0\t0\t(empty)   benign   -\n")
+    read = read_text(tmp_path, text).assign(source="")
+    assert families(read).tolist() == ["C&C", "benign"] and read["bwd_bytes"].tolist() == [104, 0]
+    resaved = labelled(["Malicious C&C", "Malicious", "Benign"], family=["", "C&C", "-"])
+    assert families(resaved).tolist() == ["C&C", "C&C", "benign"]
+
+
 def test_the_real_files(real_data):
     expected = {"cicids2017-sample": (43_419, 16), "ctu13-sample": (20_678, 3), "unsw-nb15": (82_332, 10)}
+    expected |= {"iot23-sample": (43_246, 6), "zeek-days": (19_451, 2)}
+    expected |= {"nf-unsw-sample": (24_347, 10), "nf-botiot-sample": (278_781, 5)}
     for name, (rows, classes) in expected.items():
         read = read_flows(real_data / name)
         assert (len(read), families(read).nunique()) == (rows, classes)

@@ -12,7 +12,7 @@ import torch
 from distributed import LocalCluster
 from sweep_cells import cell
 
-from aegislib.data import catalog
+from aegislib import catalog
 from aegislib.study import fingerprint
 from aegislib.study.fingerprint import cell_key, code_fingerprint
 from aegislib.study.store import Store
@@ -124,4 +124,4 @@ def test_the_key_follows_library_code_that_is_only_reached_through_imports(monke
         )
         return code_fingerprint(cell)
 
-    assert with_change("aegislib.search.operators") != before == with_change("aegislib.attacks.pgd")
+    assert with_change("aegislib.search.operators") != before == with_change("aegislib.images.pgd")

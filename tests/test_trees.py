@@ -5,13 +5,17 @@ import pytest
 import torch
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 
-from aegislib.attacks.table_search import worst_moves
-from aegislib.attacks.threats import Budget, Edits
-from aegislib.defence.certificates import certified
-from aegislib.defence.rows import repaired_rows, schema_of
-from aegislib.models.ensemble import Detector, bin_edges, train_boosting
-from aegislib.models.perceptron import train_perceptron
-from aegislib.models.trees import from_boosting, from_forest
+from aegislib.detectors.boosting import Binned, bin_edges
+from aegislib.detectors.perceptron import train_perceptron
+from aegislib.detectors.trees import averaged, from_boosting, from_forest
+from aegislib.flows.schema import repaired_rows, schema_of
+from aegislib.threats.attack import worst_moves
+from aegislib.threats.budget import Budget, Clock
+from aegislib.threats.edits import Edits
+
+
+def train_boosting(x, is_attack, seed):
+    return Binned.points(x).fit(is_attack.numpy(), np.ones(len(x)), seed)
 
 
 @pytest.fixture(scope="module")
@@ -66,19 +70,45 @@ def test_scores_ignore_the_batch_and_bounds_hold(points, train):
     torch.testing.assert_close(member.lowest(x, x), member.probability(x))
 
 
-def test_on_a_tiny_forest_attack_and_certificate_match_brute_force(flows):
+def test_the_mean_of_boosters_is_one_sum_of_trees(points):
+    boosters = [Binned.points(points[0]).fit(points[1].numpy(), np.ones(1500), 0, max_leaf_nodes=k) for k in (4, 20)]
+    mean = torch.stack([each.total(points[0]) for each in boosters]).mean(0)
+    torch.testing.assert_close(averaged(boosters).total(points[0]), mean, atol=1e-4, rtol=0)
+
+
+def test_certified_boosting_learns_a_band_and_its_proof_holds_at_every_point_of_a_box():
+    """Attacks lie in a band of the first feature, which no monotone detector could pick out. The second feature
+    gives them away as captured, but not once they can move."""
+    draws = torch.Generator().manual_seed(0)
+    x, is_attack = torch.rand(4000, 2, generator=draws), torch.arange(4000) < 2000
+    x[:, 0] = torch.where(is_attack, 0.45 + x[:, 0] / 10, (x[:, 0] * 0.7 + 0.65) % 1)
+    x[:, 1] = x[:, 1] / 50 + 0.03 * is_attack
+    x[:400, 0] = torch.rand(400, generator=draws)
+    reach = 0.05 * is_attack[:, None]
+    certified = Binned.boxes(x - reach, x + reach, [0, 1]).fit(is_attack.numpy(), np.ones(4000), 0)
+    low, high = x[400:2000] - 0.05, x[400:2000] + 0.05
+    assert (certified.least_total(low, high) > certified.total(x[2000:]).quantile(0.99)).all()
+    plain = train_boosting(x, is_attack, 0)
+    assert (plain.least_total(low, high) > plain.total(x[2000:]).quantile(0.99)).double().mean() < 0.5
+
+    steps = torch.cartesian_prod(*[torch.linspace(0, 1, 21)] * 2)
+    truth = certified.total((x[:400, None] + (steps - 0.5) / 10).flatten(0, 1)).view(400, -1).amin(1)
+    assert (certified.least_total(x[:400] - 0.0501, x[:400] + 0.0501) <= truth).all()
+
+
+def test_on_a_tiny_forest_the_attack_matches_brute_force(flows):
+    flows = flows.assign(meter="mapped-payload")
     schema = schema_of(flows)
     rows, is_attack = repaired_rows(flows, schema)[0], (flows["label"] != "BENIGN").to_numpy()
     forest = RandomForestClassifier(3, max_leaf_nodes=24, random_state=0).fit(schema.features(rows), is_attack)
-    detector = Detector({"forest": from_forest(forest, np.arange(len(schema.feature_names)))}, torch.ones(1), 0.6)
-    threat, rows = Edits(schema, Budget(pad=6, packets=4, delay=0)), rows[torch.tensor(is_attack)][:150]
+    score = from_forest(forest, np.arange(len(schema.feature_names))).probability
+    threat = Edits(schema, Budget(pad=0, packets=6, delay=0, reshape=1), Clock(tick=1e7))  # too coarse to see a lag
+    rows = rows[torch.tensor(is_attack)][:300]
 
-    every = torch.tensor([[*move, 0, 0, 0, 0] for move in itertools.product(range(7), range(5), range(7), range(5))])
-    moves = every.double().minimum(threat.limits(rows)[:, None])
-    truth = detector.score(threat.apply(rows, moves).flatten(0, 1)).view(len(rows), -1).amin(1)
-    found, best = worst_moves(detector.score, threat, rows, queries=2048, seed=0)
-    assert torch.equal(found, truth)
-    assert torch.equal(detector.score(threat.apply(rows, best[:, None])[:, 0]), found)
-    assert (truth < detector.score(schema.features(rows))).sum() > 20
-    assert torch.equal(certified(detector, threat, rows, splits=2000), truth > 0.6)
-    assert certified(detector, threat, rows).sum() < (truth > 0.6).sum() < len(rows)
+    steps = itertools.product(torch.linspace(0, 1, 15).tolist(), repeat=2)
+    every = torch.tensor([[threat.move(packets=a, answers=b) for a, b in steps]])
+    truth = score(threat.apply(rows, every).flatten(0, 1)).view(len(rows), -1).amin(1)
+    found, best = worst_moves(score, threat, rows, queries=1024, seed=0)
+    assert torch.equal(found, truth.double())
+    assert torch.equal(score(threat.apply(rows, best[:, None])[:, 0]).double(), found)
+    assert (truth < score(schema.features(rows))).sum() > 20

@@ -1,1 +1,1 @@
-"""Red and blue policies, the emulator, coevolution and double oracle. It runs on tables and opens no socket."""
+"""Red and blue strategies, the emulator, coevolution and double oracle. It runs on tables and opens no socket."""

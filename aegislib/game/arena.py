@@ -8,17 +8,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from aegislib.attacks.edits import Edit
-from aegislib.data.labels import BENIGN
+from aegislib.detectors.families import FamilyNetwork, train_families
 from aegislib.errors import InputError
+from aegislib.flows.labels import BENIGN
 from aegislib.game.records import Records
-from aegislib.models.families import FamilyNetwork, train_families
 
 Arena = dict[str, Tensor]
 
 LEVELS = 5  # of each of red's three edit controls
-EPISODE = 256  # attack records at least, and as many benign
-FEWEST = 10  # distinct records that a family needs to take part
+EPISODE = 256  # attack records at least
+FEWEST = 10  # records that a family needs to take part
 STAGES = {
     "reconnaissance": "scan|recon|analysis",
     "weaponization": "fuzz|generic",
@@ -30,10 +29,14 @@ STAGES = {
 }
 
 
-def level_edits() -> Tensor:
-    """(LEVELS ** 3, 8), in the unit cube: packet rate appends packets, jitter delays, and mutation pads."""
-    steps = itertools.product(torch.linspace(0, 1, LEVELS).tolist(), repeat=3)
-    return torch.tensor([Edit(mutation, rate, mutation, rate, 0, jitter, 0, 1) for rate, jitter, mutation in steps])
+def red_move(rate: float, jitter: float, mutation: float) -> dict[str, float]:
+    """Red's controls as a move: packet rate appends packets, jitter delays, and mutation pads."""
+    return {"packets": rate, "answers": 1, "delay": jitter, "jitter": 1, "pad": mutation, "size": mutation}
+
+
+def level_moves() -> list[dict[str, float]]:
+    """One for each of the LEVELS ** 3 settings of red's controls."""
+    return [red_move(*steps) for steps in itertools.product(torch.linspace(0, 1, LEVELS).tolist(), repeat=3)]
 
 
 def playing_families(*parts: Records) -> list[str]:
@@ -42,7 +45,7 @@ def playing_families(*parts: Records) -> list[str]:
     )
     names = sorted(counts.columns[(counts.sum() >= FEWEST) & counts.notna().all()])
     if not names:
-        raise InputError(f"no attack family has {FEWEST} distinct records, with some in every split")
+        raise InputError(f"no attack family has {FEWEST} records, with some in every split")
     return names
 
 
@@ -61,21 +64,17 @@ def _episode(records: Records, network: FamilyNetwork, names: list[str], draws: 
     pools = [np.flatnonzero(records.family == name) for name in names]
     chosen = np.stack([np.sort(np.resize(draws.permutation(pool), each)) for pool in pools])
     distinct, place = np.unique(chosen, return_inverse=True)
-    features = records[distinct].features(level_edits())[torch.tensor(place)]
+    features = records[distinct].features(level_moves())[torch.tensor(place)]
     log_odds, family = network.suspicion(features.movedim(2, 0))
     benign = records[np.flatnonzero(records.family == BENIGN)].features()
     benign_odds, benign_family = network.suspicion(benign)
-    # Only the most suspicious benign records can alert without breaking the cap, so they are the ones replayed.
-    padding = max(EPISODE, -(-len(benign) // 12_800) * EPISODE)
-    top = torch.nn.functional.pad(benign_odds, (0, padding), value=-torch.inf).topk(padding)
     return {
         "log_odds": log_odds.float(),
         "family": family.to(torch.uint8),
         "features": features[:, :, 0].clone(),
         "shares": torch.tensor([len(pool) for pool in pools]) / sum(map(len, pools)),
-        "benign_odds": top.values.float(),
-        "benign_family": benign_family[top.indices.clamp_max(len(benign) - 1)],
-        "benign_count": torch.tensor(float(len(benign))),
+        "benign_odds": benign_odds.float(),
+        "benign_family": benign_family.to(torch.uint8),
     }
 
 
@@ -83,7 +82,7 @@ def build_arena(train: Records, validation: Records, test: Records, seed: int) -
     """Train the detector, and bank its outputs on an episode of validation records and one of test records.
 
     Under "validation/" and "test/": log_odds and family (levels, families, records), the unedited features, each
-    family's share of the records, and the benign records' outputs.
+    family's share of the records, and the outputs on every benign record.
     """
     names, draws = playing_families(train, validation, test), np.random.default_rng(seed)
     family = torch.tensor(pd.Index([BENIGN, *names]).get_indexer(train.family))

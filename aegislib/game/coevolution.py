@@ -1,6 +1,6 @@
 """BRC-ASHADE-RF, the paper's Algorithm 1, batched over runs.
 
-Of the policies, only blue champions are returned. The surrogates that come with them have seen red vectors, so they
+Of the strategies, only blue champions are returned. The surrogates that come with them have seen red vectors, so they
 are for inspection in memory and must not be stored.
 """
 

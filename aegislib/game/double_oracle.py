@@ -1,4 +1,4 @@
-"""Double oracle (McMahan, Gordon and Blum 2003): solve the game among the policies found, add both best responses."""
+"""Double oracle (McMahan, Gordon and Blum 2003): solve the game among the strategies found, add both best responses."""
 
 from collections.abc import Callable
 
@@ -35,10 +35,10 @@ def double_oracle(
     blue: Tensor,
     rounds: int,
 ) -> Mixture:
-    """Blue's equilibrium mixture over the policies found.
+    """Blue's equilibrium mixture over the strategies found.
 
     value: red (runs, k, dim) against one blue (runs, 1, dim) -> (runs, k), which red raises.
-    respond_red, respond_blue: the other side's mixture -> (runs, 1, dim). red, blue: the first policies.
+    respond_red, respond_blue: the other side's mixture -> (runs, 1, dim). red, blue: the first strategies.
     """
 
     def equilibrium() -> tuple[Mixture, Mixture]:
@@ -55,7 +55,7 @@ def double_oracle(
 def solve_game(game: Emulator, *, evaluations: int, seed: int, rounds: int = 5) -> Mixture:
     """Double oracle on the emulator, with JADE as both oracles and at most `evaluations` a side.
 
-    A candidate costs one evaluation for each policy that the opposing mixture really plays.
+    A candidate costs one evaluation for each strategy that the opposing mixture really plays.
     """
 
     def respond(others: Mixture, loss: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The red-blue game: an episode of real records, replayed through a seven-stage kill chain.
 
-Both policies are vectors in [0, 1], of three controls and then one number for each attack family.
+Both strategies are vectors in [0, 1], of three controls and then one number for each attack family.
   red   packet rate, jitter, payload mutation; each family's weight in the mix
   blue  moving-target sensitivity, isolation aggressiveness, playbook; each family's threshold
 
@@ -53,6 +53,19 @@ class Outcome(NamedTuple):
         return self.red + self.blue_cost
 
 
+def _benign_by_family(arenas: list[Arena], part: str) -> Tensor:
+    """(runs, families, records): the log-odds of every benign record, under its likeliest family.
+
+    Each family's are in rising order, after as many -inf as make the lengths equal.
+    """
+    families = len(arenas[0]["thresholds"])
+    each = [
+        arena[f"{part}/benign_odds"][arena[f"{part}/benign_family"] == k] for arena in arenas for k in range(families)
+    ]
+    padded = torch.nn.utils.rnn.pad_sequence(each, batch_first=True, padding_value=-torch.inf)
+    return padded.sort().values.unflatten(0, (len(arenas), families))
+
+
 class Emulator:
     """One game a run, on each arena's "validation" or "test" episode."""
 
@@ -60,14 +73,19 @@ class Emulator:
         def stacked(name: str) -> Tensor:
             return torch.stack([arena[name] for arena in arenas]).to(device)
 
-        self.runs, self._part = len(arenas), part
+        self.runs = len(arenas)
         self._log_odds, self._family = stacked(f"{part}/log_odds"), stacked(f"{part}/family").long()
-        self._benign = {p: (stacked(f"{p}/benign_odds"), stacked(f"{p}/benign_family")) for p in ("validation", part)}
-        self._benign_count, self._shares = stacked(f"{part}/benign_count")[:, None], stacked(f"{part}/shares")
-        self._stages = stacked("stages").float()
-        self._allowed = (MAX_FPR * stacked("validation/benign_count")).long()[:, None]
-        self._most_allowed = int(self._allowed.max())
-        self._centre = self._benign["validation"][0].gather(1, self._allowed)[..., None]
+        self._shares, self._stages = stacked(f"{part}/shares"), stacked("stages").float()
+        benign = _benign_by_family(arenas, part).to(device)
+        self._benign, self._benign_count = benign, benign.isfinite().sum((1, 2))[:, None]
+        # Whatever the thresholds, the records that decide whether the cap holds are among each family's highest.
+        validation = _benign_by_family(arenas, "validation")
+        allowed = (MAX_FPR * validation.isfinite().sum((1, 2))).long()[:, None]
+        self._most_allowed, self._allowed = int(allowed.max()), allowed.to(device)
+        highest = validation[..., -self._most_allowed - 1 :]
+        odds, place = highest.flatten(1).topk(int(highest.isfinite().sum((1, 2)).max()))
+        self._highest_odds, self._highest_family = odds.to(device), (place // highest.shape[2]).to(device)
+        self._centre = self._highest_odds.gather(1, self._allowed)[..., None]
         self.dim = 3 + self._shares.shape[1]
         constants = (STAGE_VALUES, PLAYBOOK_GRIP, PLAYBOOK_COST)
         self._values, self._grip, self._playbook_cost = (self._shares.new_tensor(each) for each in constants)
@@ -85,15 +103,12 @@ class Emulator:
         """Middling responses, and one threshold for all families that just keeps the cap, (runs, 1, dim)."""
         return self._shares.new_full((self.runs, 1, self.dim), 0.5)
 
-    def _benign_excess(self, part: str, thresholds: Tensor) -> Tensor:
-        log_odds, family = self._benign[part]
-        return log_odds[:, None] - thresholds.gather(2, family[:, None].expand(-1, thresholds.shape[1], -1))
-
     def thresholds(self, blue: Tensor) -> Tensor:
         """(runs, n, families), in log-odds. The cap is a hard constraint: thresholds that would break it on the
         validation records are all raised until they do not."""
         wanted = self._centre + THRESHOLD_REACH * (2 * blue[..., 3:] - 1)
-        worst = self._benign_excess("validation", wanted).topk(self._most_allowed + 1).values
+        own = wanted.gather(2, self._highest_family[:, None].expand(-1, wanted.shape[1], -1))
+        worst = (self._highest_odds[:, None] - own).topk(self._most_allowed + 1).values
         return wanted + (worst.take_along_dim(self._allowed[..., None], 2) + 1e-4).clamp(min=0)
 
     def __call__(self, red: Tensor, blue: Tensor) -> Outcome:
@@ -105,7 +120,8 @@ class Emulator:
         log_odds, family = self._log_odds[self._run, level], self._family[self._run, level]
         bar = thresholds.expand(-1, n, -1).gather(2, family.flatten(2).expand(-1, n, -1))
         by_family = (log_odds.flatten(2) - bar).sign_().clamp_(min=0).unflatten(2, log_odds.shape[2:]).mean(3)
-        false_positives = (self._benign_excess(self._part, thresholds) > 0).sum(2) / self._benign_count
+        passed = torch.searchsorted(self._benign, thresholds.mT.contiguous(), right=True)
+        false_positives = (self._benign.shape[2] - passed).sum(1) / self._benign_count
 
         weight = 0.02 + red[..., 3:]
         per_stage = self._stages.mT

@@ -3,22 +3,22 @@
 import torch
 from torch import Tensor
 
-from aegislib.defence.policy import Policy
+from aegislib.detectors.ensemble import Ensemble
+from aegislib.detectors.families import FamilyNetwork
 from aegislib.game.arena import Arena
 from aegislib.game.emulator import MAX_FPR, Emulator
 from aegislib.game.records import Records
-from aegislib.models.ensemble import Detector
-from aegislib.models.families import FamilyNetwork
+from aegislib.policy.policy import Policy
 
 PLAYBOOKS = ("watch and deceive", "block the source", "quarantine the host")
 
 
-def blue_detector(arena: Arena, blue: Tensor) -> Detector:
+def blue_detector(arena: Arena, blue: Tensor) -> Ensemble:
     """blue: (dim,)."""
     network = FamilyNetwork.of(arena).with_thresholds(
         Emulator([arena]).thresholds(blue.float().cpu()[None, None])[0, 0]
     )
-    return Detector({"families": network}, torch.ones(1, dtype=torch.float64), 0.5)
+    return Ensemble({"families": network}, torch.ones(1, dtype=torch.float64), 0.5)
 
 
 def blue_policy(arena: Arena, blue: Tensor, records: Records) -> Policy:

@@ -19,26 +19,26 @@ class Played(NamedTuple):
 
 
 class Mixture(NamedTuple):
-    """policies: (runs, k, dim). chances: (runs, k)."""
+    """strategies: (runs, k, dim). chances: (runs, k)."""
 
-    policies: Tensor
+    strategies: Tensor
     chances: Tensor
 
     @classmethod
-    def evenly(cls, policies: Tensor) -> "Mixture":
-        return cls(policies, policies.new_full(policies.shape[:2], 1 / policies.shape[1]))
+    def evenly(cls, strategies: Tensor) -> "Mixture":
+        return cls(strategies, strategies.new_full(strategies.shape[:2], 1 / strategies.shape[1]))
 
     def in_use(self) -> "Mixture":
-        """Without the policies that no run plays."""
+        """Without the strategies that no run plays."""
         used = self.chances.any(0)
-        return Mixture(self.policies[:, used], self.chances[:, used])
+        return Mixture(self.strategies[:, used], self.chances[:, used])
 
 
 def expected(game: Emulator, red: Tensor | Mixture, blue: Tensor | Mixture) -> Outcome:
-    """The outcome of (runs, n, dim) policies against the other side's mixture."""
+    """The outcome of (runs, n, dim) strategies against the other side's mixture."""
     mixture = red if isinstance(red, Mixture) else blue
     assert isinstance(mixture, Mixture)
-    each = mixture.policies.split(1, 1)
+    each = mixture.strategies.split(1, 1)
     outcomes = [game(one, blue) if mixture is red else game(red, one) for one in each]  # type: ignore[arg-type]
     return Outcome(
         *(torch.einsum("kr...,rk->r...", torch.stack(parts), mixture.chances) for parts in zip(*outcomes, strict=True))
@@ -77,7 +77,7 @@ def play(
 
 
 def best_response(game: Emulator, blue: Mixture, *, evaluations: int, seed: int) -> Outcome:
-    """What a fresh attacker, who knows the defender, achieves. Its policy is discarded."""
+    """What a fresh attacker, who knows the defender, achieves. Its strategy is discarded."""
     blue = blue.in_use()
     search = {"evaluations": evaluations, "runs": game.runs, "seed": seed, "start": game.passive_red()}
     found = minimize(lambda red: -expected(game, red, blue).red, *game.box, method="jade", **search)  # type: ignore[arg-type]

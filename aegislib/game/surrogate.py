@@ -1,4 +1,4 @@
-"""The random-forest surrogate of Eq. (4): one forest a run, from both policies to both payoffs."""
+"""The random-forest surrogate of Eq. (4): one forest a run, from both strategies to both payoffs."""
 
 from dataclasses import dataclass, field
 from typing import Any

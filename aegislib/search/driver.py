@@ -103,7 +103,7 @@ class Search:
         active = self.active if values.ndim == 2 else self.active[..., None]
         values = values.nan_to_num(math.inf, math.inf, -math.inf).masked_fill_(~active, math.inf)
         self.problem.spent = self.problem.spent + self._count
-        self._crown(values)
+        self._keep_best(values)
         if self._slots is not None:
             told = values.new_full((*self._asked.x.shape[:2], *values.shape[2:]), math.inf)
             told[torch.arange(len(told), device=told.device)[:, None], self._slots] = values
@@ -148,7 +148,7 @@ class Search:
 
     def _checked(self, values: Any) -> Tensor:
         if self.done:
-            raise InputError("the search is over: check `done` before telling")
+            raise InputError("the search is over: check `done` before measurements")
         shape = tuple(self._batch.shape[:2])
         try:
             values = torch.as_tensor(values, dtype=self._batch.dtype, device=self._batch.device).detach()
@@ -160,7 +160,7 @@ class Search:
             raise InputError(f"f must return shape (runs, population) = {shape}, not {tuple(values.shape)}{hint}")
         return values
 
-    def _crown(self, values: Tensor) -> None:
+    def _keep_best(self, values: Tensor) -> None:
         if values.ndim == 3:
             fronts = self._fronts or [Front(self._batch[0, :0], values[0, :0])] * self.problem.runs
             self._fronts = [extended(*run) for run in zip(fronts, self._batch, values, strict=True)]

@@ -1,10 +1,10 @@
 """The best network's thresholds. Apart from `subjects`, so that a change to the search retrains no network."""
 
-from aegislib.attacks.margins import class_margins
-from aegislib.attacks.pgd import logits_of
-from aegislib.defence.network_certificates import proved_margins
-from aegislib.models.classifier import classifier_tensors
-from aegislib.study.subjects import Tensors, digits, network
+from aegislib.images.certificates import proved_margins
+from aegislib.images.classifier import classifier_tensors
+from aegislib.images.margins import class_margins
+from aegislib.images.pgd import logits_of
+from aegislib.study.digit_networks import Tensors, digits, network
 from aegislib.study.tuners import fit_thresholds
 
 

@@ -8,8 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from aegislib.data.darpa import read_e3
 from aegislib.devices import best_device
+from aegislib.flows.darpa import read_e3
 from aegislib.game.arena import Arena, build_arena, playing_families
 from aegislib.game.coevolution import Settings, brc_ashade_rf
 from aegislib.game.emulator import Emulator
@@ -44,7 +44,7 @@ def arena(dataset: str, seed: int, stamp: Any = None) -> Arena:
 
 def judge(arenas: list[Arena], blue: Mixture, evaluations: int, seed: int) -> pd.DataFrame:
     """A row a run, on test records, in percent: unedited, and against a best response with ten times the budget."""
-    game = Emulator(arenas, "test", blue.policies.device)
+    game = Emulator(arenas, "test", blue.strategies.device)
     quiet = best_response(game, blue, evaluations=1, seed=seed)
     attacked = best_response(game, blue, evaluations=10 * evaluations, seed=seed + 10_000)
     # The chance that a stage's first alert comes within five seconds, and the time that half the attacks take to.

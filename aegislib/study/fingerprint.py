@@ -14,7 +14,7 @@ import joblib
 import torch
 
 import aegislib
-from aegislib.data import catalog
+from aegislib import catalog
 from aegislib.devices import best_device
 
 PACKAGE = Path(aegislib.__file__).parent

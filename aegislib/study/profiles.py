@@ -5,20 +5,24 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from aegislib.data import catalog
-from aegislib.data.flows import read_flows
-from aegislib.data.simulator import simulate_flows
+from aegislib import catalog
+from aegislib.flows.reading import read_flows
+from aegislib.flows.simulator import simulate_flows
 
 
 class Profile(NamedTuple):
+    """flows: the datasets of the papers' studies. more_flows: others that `aegis tune` is measured on."""
+
     digits: str
     flows: tuple[str, ...]
+    more_flows: tuple[str, ...] = ()
 
 
+MORE_FLOWS = ("nf-unsw-sample", "nf-botiot-sample", "iot23-sample", "zeek-days")
 PROFILES = {
     "quick": Profile("mnist-5k", ("simulated",)),
-    "standard": Profile("mnist", ("cicids2017-sample", "ctu13-sample", "unsw-nb15")),
-    "paper": Profile("mnist", ("cicids2017", "ctu13", "unsw-nb15")),
+    "standard": Profile("mnist", ("cicids2017-sample", "ctu13-sample", "unsw-nb15"), MORE_FLOWS),
+    "paper": Profile("mnist", ("cicids2017", "ctu13", "unsw-nb15"), MORE_FLOWS),
 }
 TITLES = {
     "mnist": "MNIST",
@@ -29,6 +33,10 @@ TITLES = {
     "ctu13-sample": "CTU-13 sample",
     "ctu13": "CTU-13",
     "unsw-nb15": "UNSW-NB15",
+    "nf-unsw-sample": "NF-UNSW sample",
+    "nf-botiot-sample": "NF-BoT-IoT sample",
+    "iot23-sample": "IoT-23 sample",
+    "zeek-days": "Zeek days",
 }
 
 

@@ -25,7 +25,7 @@ from aegislib.study.fingerprint import code_fingerprint, data_checksums, version
 from aegislib.study.plots import save_figure, save_table, use_style
 from aegislib.study.profiles import PROFILES, Profile
 from aegislib.study.store import Store
-from aegislib.study.sweep import Settings, run_cells
+from aegislib.study.sweep import Cell, run_cells
 
 PARAMETERS = ("profile", "mode", "out", "data", "jobs", "scheduler", "force")
 
@@ -72,7 +72,7 @@ class Run:
         """A size for this profile. `paper` defaults to `standard`."""
         return {"quick": quick, "standard": standard, "paper": standard if paper is None else paper}[self.profile]
 
-    def cells(self, function: Callable[..., Any], cells: Iterable[Settings]) -> list[Any]:
+    def cells(self, function: Callable[..., Any], cells: Iterable[Cell]) -> list[Any]:
         """Each cell's value, from the store where possible. When rendering, nothing runs and each is None."""
         cells = list(cells)
         if self.out is None or not self.computing:
@@ -96,7 +96,7 @@ class Run:
             print(f"{self.notebook}: {name} has changed since these results were computed", file=sys.stderr)
 
     def sweep(
-        self, name: str, function: Callable[..., pd.DataFrame], cells: Iterable[Settings], seeds: int | None = None
+        self, name: str, function: Callable[..., pd.DataFrame], cells: Iterable[Cell], seeds: int | None = None
     ) -> pd.DataFrame:
         """The cells' tables in one, with their scalar settings as columns. It keeps the seeds under `seeds`."""
         cells = list(cells)

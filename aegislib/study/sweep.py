@@ -14,10 +14,10 @@ from aegislib.progress import progress
 from aegislib.study.fingerprint import cell_key, code_fingerprint
 from aegislib.study.store import Store, Stored, decode, encode
 
-Settings = dict[str, Any]
+Cell = dict[str, Any]
 
 
-def grid(**axes: Any) -> list[Settings]:
+def grid(**axes: Any) -> list[Cell]:
     """Every combination of the lists and ranges given. Any other value is the same in all cells."""
     values = [axis if isinstance(axis, list | range) else [axis] for axis in axes.values()]
     return [dict(zip(axes, combination, strict=True)) for combination in itertools.product(*values)]
@@ -32,7 +32,7 @@ def seed_blocks(seeds: int, size: int) -> list[range]:
     return [range(first, first + size) for first in range(0, seeds, size)]
 
 
-def _compute(function: Callable[..., Any], key: str, settings: Settings) -> tuple[str, bytes]:
+def _compute(function: Callable[..., Any], key: str, settings: Cell) -> tuple[str, bytes]:
     """On one thread, so that sums round alike however many workers there are."""
     threads, started = torch.get_num_threads(), time.thread_time()
     torch.set_num_threads(1)
@@ -43,7 +43,7 @@ def _compute(function: Callable[..., Any], key: str, settings: Settings) -> tupl
         torch.set_num_threads(threads)
 
 
-def _on_dask(function: Callable[..., Any], cells: dict[str, Settings], address: str) -> Iterator[tuple[str, bytes]]:
+def _on_dask(function: Callable[..., Any], cells: dict[str, Cell], address: str) -> Iterator[tuple[str, bytes]]:
     try:
         from distributed import Client, as_completed
     except ImportError:
@@ -56,7 +56,7 @@ def _on_dask(function: Callable[..., Any], cells: dict[str, Settings], address: 
 
 def run_cells(
     function: Callable[..., Any],
-    cells: Iterable[Settings],
+    cells: Iterable[Cell],
     store: Store,
     *,
     jobs: int = 0,

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aegislib.attacks.margins import share_safe
-from aegislib.defence.thresholds import threshold_objective, threshold_reach
+from aegislib.images.margins import share_safe
+from aegislib.images.thresholds import threshold_objective, threshold_reach
 from aegislib.search.driver import minimize
 from aegislib.search.problem import checked_problem
 

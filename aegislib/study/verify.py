@@ -13,7 +13,7 @@ import pandas as pd
 
 from aegislib.errors import InputError
 from aegislib.files import file_digest
-from aegislib.summary import FIGURES
+from aegislib.policy.summary import FIGURES
 
 POINTS, SHARE = 2.0, 0.25  # a figure may be off by neither more points than this, nor more than this share of itself
 TIMINGS = ("B3a", "B6e", "B7c")  # these depend on the machine, so only their verdicts are compared

@@ -1,1 +1,0 @@
-"""Threat models, attacks and the bank. A model is only a function here."""

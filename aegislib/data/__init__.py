@@ -1,1 +1,0 @@
-"""From files to labelled, time-ordered records; splits; the traffic simulator."""

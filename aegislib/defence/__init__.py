@@ -1,1 +1,0 @@
-"""Tuning, hardening, calibration, certificates and the saved policy."""

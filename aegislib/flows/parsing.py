@@ -1,0 +1,141 @@
+"""Values as people write them, to numbers, protocols, times and labels. A Series' index gives its row numbers."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import NoReturn
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from aegislib.errors import InputError
+from aegislib.files import SPACE
+
+MISSING = ["", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "(empty)", "#div/0!", "#num!"]
+PROTOCOLS = {"icmp": 1, "igmp": 2, "tcp": 6, "udp": 17, "gre": 47, "esp": 50, "ipv6-icmp": 58, "ospf": 89, "sctp": 132}
+OTHER_PROTOCOL = 255
+
+
+def _refuse(column: pd.Series, bad: pd.Series | np.ndarray, name: str, problem: str) -> NoReturn:
+    at = int(np.argmax(bad))
+    raise InputError(f"data row {column.index[at]}, column {name!r}: {str(column.iloc[at])[:40]!r} {problem}")
+
+
+def numbers(column: pd.Series, name: str, *, whole: bool = False) -> np.ndarray:
+    """Floats, with NaN for an empty value. `whole` says that the column is a count."""
+    if column.dtype.kind in "iufb":
+        values = column.to_numpy(np.float64, na_value=np.nan)
+    else:
+        try:
+            values = pa.array(column.astype("str")).cast(pa.float64()).to_numpy(zero_copy_only=False)
+        except pa.ArrowInvalid:
+            values = _typed_numbers(column, name, whole)
+    if whole and (fraction := np.isfinite(values) & (values != np.rint(values))).any():
+        _refuse(column, fraction, name, "is not a whole count: give the meter's own values, unscaled and ungrouped")
+    return values
+
+
+def _typed_numbers(column: pd.Series, name: str, whole: bool) -> np.ndarray:
+    """Numbers with spaces, thousands separators or decimal commas. The column decides what its comma means."""
+    text = column.astype("str").fillna("").str.replace(f"{SPACE}|['’]", "", regex=True).str.lower()
+    text = text.str.replace("−", "-").str.replace("∞", "inf").mask(text.isin(MISSING), "nan")
+    by_point = text.str.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?")
+    by_comma = text.str.fullmatch(r"[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+),\d*(e[-+]?\d+)?")
+    point_seen = ((by_point & ~by_comma) | text.str.fullmatch(r"[-+]?(0?\.\d+|\d+\.(\d{1,2}|\d{4,}))")).any()
+    comma_seen = ((by_comma & ~by_point) | text.str.fullmatch(r"[-+]?\d{1,3}(\.\d{3}){2,}")).any()
+    if by_point.any() and not (point_seen or comma_seen or whole):
+        _refuse(column, by_point, name, "could have a decimal comma or a thousands comma: save numbers as 1234.5")
+    if comma_seen and not point_seen:
+        text = text.str.replace(".", "").str.replace(",", ".")
+    else:
+        text = text.mask(by_point, text.str.replace(",", ""))
+    bad = ~text.str.fullmatch(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)")
+    if bad.any():
+        _refuse(column, bad, name, "is not a number")
+    return pa.array(text).cast(pa.float64()).to_numpy(zero_copy_only=False)
+
+
+def _by_value(column: pd.Series, convert: Callable[[str], object]) -> pd.Series:
+    """Convert each distinct value once."""
+    codes, distinct = pd.factorize(column, use_na_sentinel=False)
+    converted = pd.Series([convert("" if pd.isna(value) else str(value).strip()) for value in distinct])
+    return converted.take(codes).set_axis(column.index)
+
+
+def _tidy(value: str) -> str:
+    """The dash in CICIDS2017's "Web Attack" labels comes in four spellings, and 1 may come as 1.0."""
+    value = re.sub(r"\\x96|[\x96\ufffd–]", "-", unicodedata.normalize("NFKC", value).replace("\0", ""))
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(value.split()).rstrip("."))
+
+
+def protocols(column: pd.Series) -> np.ndarray:
+    """IANA numbers from numbers or names. An unlisted name is 255, and an empty value NaN."""
+
+    def as_number(value: str) -> str:
+        name = _tidy(value).lower()
+        is_name = (
+            re.fullmatch(r"\d?[a-z][a-z\d/+._-]*", name) and name not in MISSING and not re.match(r"\de[-+\d]", name)
+        )
+        return str(PROTOCOLS.get(name, OTHER_PROTOCOL)) if is_name else name
+
+    return numbers(column if column.dtype.kind in "iuf" else _by_value(column, as_number), "protocol", whole=True)
+
+
+def labels(column: pd.Series) -> pd.Series:
+    return _by_value(column, _tidy).astype("str")
+
+
+def times(column: pd.Series, dates: str | None = None, *, office_hours: bool = False) -> pd.Series:
+    """Naive timestamps (UTC, where a zone is given), and NaT for an empty value.
+
+    dates: "day-first" or "month-first". Without it, 03/07/2017 is read the way that every value allows. If both
+        do, it is read the way that makes the capture shorter, provided that both put the rows in one order.
+    office_hours: such dates may come with a 12-hour clock and no AM or PM, as in the original CICIDS2017.
+    """
+    if column.dtype.kind == "M":
+        return pd.to_datetime(column, utc=True).dt.tz_localize(None).dt.as_unit("us")
+    text = column.astype("str").str.strip()
+    text = text.mask(text.str.lower().isin(MISSING))
+    if text.dropna().str.fullmatch(r"\d+([.,]\d*)?").all():
+        return _from_epoch(numbers(text, "timestamp"), column.index)
+
+    text = text.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
+    text = text.str.replace(r"^(\d{1,2}[-/.]\d{1,2})[-/.](\d\d)( |$)", r"\1/20\2\3", regex=True)
+    short = r"^(\d{1,2})[-/.](\d{1,2})[-/.](\d{4}),?"
+    is_short = text.str.contains(short.replace("(", "(?:"), na=False)
+    orders = {"day-first": r"\3-\2-\1", "month-first": r"\3-\1-\2"}
+    if dates is not None and dates not in orders:
+        raise InputError(f"dates must be day-first or month-first, not {dates!r}")
+    tried = [dates] if dates else list(orders) if is_short.any() else ["day-first"]
+    readings = [_year_first(text.str.replace(short, orders[order], regex=True), is_short) for order in tried]
+    valid = [reading for reading in readings if (reading.notna() == text.notna()).all()]
+    if not valid:
+        closest = max(readings, key=lambda reading: reading.count())
+        _refuse(column, closest.isna() & text.notna(), "timestamp", "is not a date and time")
+    if len(valid) == 2 and (differs := valid[0].rank(method="min").ne(valid[1].rank(method="min")) & is_short).any():
+        _refuse(column, differs, "timestamp", "could be day-first or month-first: say which with --dates")
+    moments = min(valid, key=lambda reading: reading.max() - reading.min())
+    bare = is_short & ~text.str.contains(r"(?i)m$", na=False)
+    if office_hours and moments[bare].dt.hour.between(1, 12).all():
+        moments = moments.mask(bare & (moments.dt.hour < 8), moments + pd.Timedelta(hours=12))
+    return moments
+
+
+def _from_epoch(values: np.ndarray, index: pd.Index) -> pd.Series:
+    """Seconds, milliseconds, microseconds or nanoseconds since 1970, told apart by size."""
+    largest = np.nan_to_num(values).max(initial=0)
+    scale = 1e6 if largest < 1e11 else 1e3 if largest < 1e14 else 1 if largest < 1e17 else 1e-3
+    return pd.Series(pd.to_datetime(np.rint(values * scale), unit="us", errors="coerce"), index).dt.as_unit("us")
+
+
+def _year_first(text: pd.Series, rewritten: pd.Series) -> pd.Series:
+    def parse(part: pd.Series, format: str) -> pd.Series:
+        return pd.to_datetime(part, format=format, errors="coerce", utc=True).dt.tz_localize(None).dt.as_unit("us")
+
+    half = text.str.contains(r"(?i)[ap]m$", na=False)
+    moments = parse(text.str.replace(f"(?i){SPACE}*[ap]m$", "", regex=True), "ISO8601")
+    shift = 12 * text.str.contains(r"(?i)pm$", na=False) - 12 * (moments.dt.hour >= 12)
+    moments = moments + pd.to_timedelta((shift * half).to_numpy(), unit="h")
+    named_month = moments.isna() & ~rewritten & text.str.contains(r"[A-Za-z]{3}", na=False)
+    return moments.mask(named_month, parse(text.where(named_month), "mixed")).dt.as_unit("us")

@@ -1,1 +1,0 @@
-"""Base detectors, their training, and the decision layers on top of them."""

@@ -1,0 +1,1 @@
+"""Tuning, calibrating, evaluating and running a saved detector, and its report."""

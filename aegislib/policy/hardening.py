@@ -1,0 +1,90 @@
+"""From a task to its calibrated detectors: the plain one, which is doing nothing, and the one to deploy."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from aegislib.detectors.detector import Detector
+from aegislib.detectors.ensemble import member_outputs
+from aegislib.detectors.trees import Trees, averaged
+from aegislib.detectors.user_model import user_members
+from aegislib.flows.dataset import Dataset, joined
+from aegislib.flows.splits import interleaved_folds
+from aegislib.policy.effort import Effort
+from aegislib.policy.shares import AttackScores, BenignScores, tuned_shares
+from aegislib.policy.task import Task
+from aegislib.policy.training import PLAIN, learners, side_by_side
+from aegislib.policy.weighting import FlowBank, tune_weights
+
+FOLDS = 4  # the validation rows are the last
+TURNS = 5  # runs of consecutive training flows, from each family and file, in each of the others
+
+
+@dataclass(frozen=True)
+class Trained:
+    """name: of the deployed detector. benign, benign_scores: the flows that set its threshold, and their scores.
+
+    rounds: for each loop of attacks, the rows that newly fell in each round.
+    """
+
+    plain: Detector
+    deployed: Detector
+    name: str
+    benign: Dataset
+    benign_scores: np.ndarray
+    rounds: dict[str, list[int]] = field(default_factory=dict)
+
+
+def _cross_fitted(data: Dataset, fold: np.ndarray, task: Task, effort: Effort) -> dict[str, list[Trees]]:
+    """For each head, a booster for each fold, fitted on the flows of the others."""
+    distinct, place = data.distinct()
+    factor = distinct.sample(effort.training_attacks, effort.training_benign, task.seed)
+    rows = distinct[factor > 0]
+    flows = [(np.bincount(place[fold != k], minlength=len(factor)) * factor)[factor > 0] for k in range(FOLDS)]
+    heads = learners(rows, task.threat)
+    jobs = [partial(head.fit, flows[k], FOLDS * task.seed + k) for head in heads.values() for k in range(FOLDS)]
+    fitted = iter(side_by_side(jobs))
+    return {name: [next(fitted) for _ in range(FOLDS)] for name in heads}
+
+
+def harden(task: Task, effort: Effort) -> Trained:
+    """Each head is the mean of its folds. Every flow is scored by the fold that did not train on it: the benign ones
+    to set thresholds, and the attacks to share out the cap.
+
+    The training flows are dealt into folds in runs, so that no one stretch of time sets the threshold. The validation
+    flows are a fold of their own, so that their scores come from boosters that saw only the past.
+    """
+    train, data = task.train, joined(task.train, task.validation)
+    dealt = interleaved_folds(train.groups(), FOLDS - 1, TURNS, chronological=train.has_times, seed=task.seed)
+    fold = np.r_[dealt, np.full(len(task.validation), FOLDS - 1)]
+    boosters = _cross_fitted(data, fold, task, effort)
+
+    benign, benign_fold, attacks = data.benign, fold[~data.is_attack], []
+    scores = np.empty((len(boosters), len(benign)))
+    for k, heads in enumerate(zip(*boosters.values(), strict=True)):
+        distinct, place = benign[benign_fold == k].distinct()
+        scores[:, benign_fold == k] = torch.stack([data.schema.scores(h.total, distinct.rows) for h in heads])[:, place]
+        sample = data[data.is_attack & (fold == k)].thinned(effort.validation_attacks, 0, task.seed)
+        attacks.append(AttackScores.of(heads, task.threat, sample))
+
+    calibration = BenignScores(scores, benign.blocks(), task.max_fpr)
+    shares = tuned_shares(calibration, attacks, task.max_clean_drop, task.seed)
+    means = {name: averaged(folds) for name, folds in boosters.items()}
+    plain = calibration.detector(means, np.array([float(name == PLAIN) for name in means]))
+    return Trained(plain, calibration.detector(means, shares), "hardened", benign, calibration.combined(shares))
+
+
+def weight_own_models(task: Task, models: Any, effort: Effort) -> Trained:
+    """A user's models trained on none of these flows, so all but the test flows can weight and calibrate them."""
+    data, schema = joined(task.train, task.validation), task.threat.schema
+    members, benign = user_members(models, schema.feature_names), data.benign
+    outputs = schema.scores(partial(member_outputs, members), benign.rows)
+    attacks = data.thinned(effort.validation_attacks, 0, task.seed)
+    bank = FlowBank.build(members, task.threat, attacks, outputs, benign.blocks(), task.max_fpr, task.seed)
+    tuned, fallen = tune_weights(bank)
+    return Trained(
+        bank.evenly_weighted(), tuned.pruned(), "tuned", benign, bank.benign_scores(tuned.weights), {"tuning": fallen}
+    )

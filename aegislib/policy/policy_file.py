@@ -1,0 +1,108 @@
+"""The saved policy: one safetensors file of plain tensors, described by JSON in its header. Never a pickle."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from aegislib.detectors.detector import Detector
+from aegislib.detectors.ensemble import Ensemble
+from aegislib.detectors.heads import Heads
+from aegislib.detectors.user_model import user_members
+from aegislib.errors import InputError, NotSaved
+from aegislib.files import PathLike, write_atomically
+from aegislib.flows.formats import Dialect
+from aegislib.flows.meters import METERS
+from aegislib.flows.schema import LARGEST, Schema
+from aegislib.policy.policy import Policy
+from aegislib.threats.box import Box
+from aegislib.threats.edits import Edits
+from aegislib.threats.threat import Threat
+
+FILE_NAME = "policy.safetensors"
+FORMAT_VERSION = 2
+THREATS: dict[str, type[Threat]] = {Edits.kind: Edits, Box.kind: Box}
+DETECTORS: dict[str, type[Detector]] = {Heads.kind: Heads, Ensemble.kind: Ensemble}
+
+
+def _digest(description: str, tensors: dict[str, Tensor]) -> str:
+    return hashlib.sha256(description.encode() + safetensors.torch.save(tensors)).hexdigest()
+
+
+def save_policy(policy: Policy, folder: PathLike) -> None:
+    path, verdict, schema = Path(folder) / FILE_NAME, policy.metrics.get("verdict", {}), policy.threat.schema
+    if verdict.get("no_better_than_chance") and "recalibration" not in policy.metrics and path.exists():
+        raise NotSaved(f"the new detector is no better than chance, so the earlier one in {folder} is kept")
+    (threat, threat_tensors), (detector, detector_tensors) = policy.threat.stored(), policy.detector.stored()
+    tensors = threat_tensors | detector_tensors
+    description = json.dumps(
+        {
+            "version": FORMAT_VERSION,
+            "meter": schema.meter.name,
+            "columns": schema.columns,
+            "features": schema.feature_names,
+            "threat": {"kind": policy.threat.kind} | threat,
+            "detector": {"kind": policy.detector.kind} | detector,
+            "windows": policy.windows,
+            "max_fpr": policy.max_fpr,
+            "dialect": asdict(policy.dialect),
+            "benign": policy.benign,
+            "ignore": policy.ignore,
+            "metrics": policy.metrics,
+        }
+    )
+    metadata = {"aegislib": description, "sha256": _digest(description, tensors)}
+    write_atomically(path, safetensors.torch.save(tensors, metadata))
+
+
+def _from_format_1(described: dict[str, Any]) -> dict[str, Any]:
+    """Its detector is an ensemble, and its edits are those of the `add` attacker. It knew nothing of the clock."""
+    old = described["threat"]
+    edits = {"kind": Edits.kind, "budget": old | {"reshape": 1}, "clock": {"tick": 1, "longest": LARGEST}}
+    detector = {"kind": Ensemble.kind, "members": described["members"], "threshold": described["threshold"]}
+    return described | {"threat": {"kind": Box.kind} | old if "eps" in old else edits, "detector": detector}
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    if not path.is_file():
+        raise InputError(f"there is no policy at {path}: make one with `aegis tune`")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        described = json.loads(metadata["aegislib"])
+        version, intact = described["version"], metadata["sha256"] == _digest(metadata["aegislib"], tensors)
+    except (OSError, KeyError, ValueError, safetensors.SafetensorError):
+        version, intact = FORMAT_VERSION, False
+    if version not in (1, FORMAT_VERSION):
+        raise InputError(
+            f"{path} has format version {version}, and this aegislib reads up to {FORMAT_VERSION}: upgrade it"
+        )
+    if not intact:
+        raise InputError(f"{path} is damaged, or is not a policy")
+    return _from_format_1(described) if version == 1 else described, tensors
+
+
+def load_policy(folder: PathLike, models: Any = None) -> Policy:
+    """Open a saved policy. If it was tuned over your own models, pass the same `models` again."""
+    path = Path(folder) if Path(folder).is_file() else Path(folder) / FILE_NAME
+    described, tensors = _read(path)
+    schema = Schema(METERS[described["meter"]], tuple(described["columns"]))
+    if schema.feature_names != described["features"]:
+        raise InputError(f"{path} lists features that this aegislib does not compute")
+    supplied = {} if models is None else user_members(models, schema.feature_names)
+    detector, threat, dialect = described["detector"], described["threat"], described["dialect"]
+    return Policy(
+        DETECTORS[detector["kind"]].restored(detector, tensors, supplied),
+        THREATS[threat["kind"]].restored(schema, threat, tensors),
+        described["max_fpr"],
+        Dialect(**dialect | {"columns": tuple(map(tuple, dialect["columns"]))}),
+        described["benign"],
+        described["ignore"],
+        described["metrics"],
+        described["windows"],
+    )

@@ -1,0 +1,62 @@
+"""A policy's headline figures as text. It imports nothing heavy, so the command line can use it."""
+
+from typing import Any
+
+FIGURES = {
+    "clean_recall": "clean recall",
+    "worst_case_recall": "worst-case recall",
+    "certified_recall": "certified recall",
+    "false_positive_rate": "false-positive rate",
+    "edited_benign_alert_rate": "alerts on edited benign flows",
+}
+
+
+def percent(rate: float | None) -> str:
+    """Rounded, but never to 0% or 100% from a rate that is neither."""
+    if rate is None:
+        return "no rows"
+    digits = next((d for d in range(1, 8) if 0 < round(100 * rate, d) < 100), 1)
+    return f"{100 * rate:.{max(digits, 2 if 0 < rate < 0.02 else 1)}f}%"
+
+
+def stages(metrics: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each detector's figures, ending with the saved one's."""
+    return metrics.get("before", {}) | {metrics.get("detector", "policy"): metrics}
+
+
+def headline_rows(metrics: dict[str, Any]) -> dict[str, dict[str, float | None]]:
+    """For each detector, its headline figures by their names in words."""
+
+    def rows(stage: dict[str, Any]) -> dict[str, float | None]:
+        found = {FIGURES["clean_recall"]: stage["clean_recall"]}
+        for name, attacker in stage.get("attackers", {}).items():
+            found |= {f"{FIGURES[key]}, {name}": attacker[key] for key in ("worst_case_recall", "certified_recall")}
+        return found | {FIGURES[key]: stage[key] for key in ("false_positive_rate", "edited_benign_alert_rate")}
+
+    return {name: rows(stage) for name, stage in stages(metrics).items()}
+
+
+def summary_text(metrics: dict[str, Any]) -> str:
+    verdict, columns, rows = metrics["verdict"], headline_rows(metrics), metrics["rows"]
+    lines = [f"Verdict: {verdict['result'].upper()}", *(f"  - {reason}" for reason in verdict["reasons"]), ""]
+    lines += [
+        f"On {metrics.get('attack_rows', 0):,} attack and {metrics.get('benign_rows', 0):,} benign test flows, "
+        f"against {metrics['threat']}:",
+        " " * 32 + "".join(f"{name:>12}" for name in columns),
+    ]
+    for text in next(iter(columns.values())):
+        lines.append(f"  {text:<30}" + "".join(f"{percent(column[text]):>12}" for column in columns.values()))
+    if "worst_family" in metrics:
+        weakest, distinct = metrics["worst_family"], metrics["distinct"]
+        lines += [
+            f"Counting each distinct row once, clean recall is {percent(distinct['clean_recall'])} "
+            f"and the worst case {percent(distinct['worst_case_recall'])}.",
+            f"Weakest family: {weakest['family']!r}, at {percent(weakest['worst_case_recall'])} in the worst case.",
+        ]
+    if metrics.get("false_alerts_a_day") is not None:
+        lines.append(f"At these files' volume, that is {metrics['false_alerts_a_day']:,.0f} false alerts a day.")
+    lines.append(
+        f"Of {rows['read']:,} rows read, {rows['duplicates']:,} repeat another, "
+        f"{rows['unlabelled_or_ignored']:,} were unlabelled or ignored, and {rows['repaired']:,} needed repair."
+    )
+    return "\n".join(lines)

@@ -1,0 +1,151 @@
+"""A user's flows and settings, checked and made ready to tune on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from aegislib.detectors.cap import benign_rows_needed, checked_cap
+from aegislib.errors import InputError, number_between, whole_number
+from aegislib.files import same_file
+from aegislib.flows.dataset import ABOUT, Dataset, dataset_of
+from aegislib.flows.formats import LABELS, Dialect
+from aegislib.flows.labels import BENIGN, families, require_label
+from aegislib.flows.reading import Flows, column_names, gather_flows, paths_of, same_kind
+from aegislib.flows.schema import schema_of
+from aegislib.flows.splits import SHARES, TEST, TRAIN, VALIDATION
+from aegislib.flows.tables import table_files
+from aegislib.threats.box import Box
+from aegislib.threats.budget import Budget
+from aegislib.threats.edits import Edits
+from aegislib.threats.threat import Threat
+
+FEWEST_ROWS = 20
+MAX_CLEAN_DROP = 0.03
+
+
+@dataclass(frozen=True)
+class Task:
+    """Flows that have been read, labelled and split, with the settings that the later steps need.
+
+    held_out: the test rows are whole files of their own.
+    """
+
+    train: Dataset
+    validation: Dataset
+    test: Dataset
+    held_out: bool
+    threat: Threat
+    max_fpr: float
+    max_clean_drop: float
+    seed: int
+    dialect: Dialect
+    benign: str | None
+    ignore: str | None
+    account: dict[str, int]
+    columns: list[str]
+
+    def counts(self) -> pd.DataFrame:
+        """Flows, by family and split."""
+        parts = {"train": self.train, "validation": self.validation, "test": self.test}
+        counted = pd.DataFrame({name: part.about["family"].value_counts() for name, part in parts.items()})
+        return counted.set_axis(counted.index.astype("str")).sort_index()
+
+
+def _gathered(flows: Flows, hold_out: Flows | None, dialect: Dialect) -> pd.DataFrame:
+    """Both in one table, with a `held_out` column. A file that is among both is only held out."""
+    if hold_out is None:
+        return gather_flows(flows, dialect, (*LABELS, *ABOUT)).assign(held_out=False)
+    if not isinstance(flows, pd.DataFrame) and not isinstance(hold_out, pd.DataFrame):
+        hold_out = table_files(paths_of(hold_out))
+        flows = [path for path in table_files(paths_of(flows)) if not any(same_file(path, h) for h in hold_out)]
+        if not flows:
+            raise InputError("every file is held out, so there is nothing to train on")
+    tables = same_kind([gather_flows(each, dialect, (*LABELS, *ABOUT)) for each in (flows, hold_out)])
+    return pd.concat([tables[0].assign(held_out=False), tables[1].assign(held_out=True)])
+
+
+def _split(data: Dataset, seed: int) -> tuple[Dataset, ...]:
+    held_out = data.about["held_out"].to_numpy()
+    if not held_out.any():
+        return data.split(seed)
+    parts = np.full(len(data), TEST)
+    parts[~held_out] = data[~held_out].parts(seed, (SHARES[0] / sum(SHARES), 1))
+    return tuple(data[parts == part] for part in (TRAIN, VALIDATION, TEST))
+
+
+def _require_enough(task: Task) -> None:
+    about = pd.concat([part.about[["family", "pattern"]] for part in (task.train, task.validation)])
+    is_benign = about["family"] == BENIGN
+    attacks, harmless = int((~is_benign).sum()), about["pattern"][is_benign].nunique()
+    if harmless < (needed := benign_rows_needed(task.max_fpr)):
+        raise InputError(
+            f"a false-positive cap of {task.max_fpr:g} needs {needed:,} distinct benign rows to calibrate on, "
+            f"and there are {harmless:,} beside the test rows: add benign flows or raise --max-fpr"
+        )
+    cut = (task.train, task.validation) if task.held_out else (task.train, task.validation, task.test)
+    if min(attacks, harmless) < FEWEST_ROWS * 0.8 or any(len(set(p.is_attack)) < 2 for p in cut):
+        raise InputError(
+            f"{attacks} attack flows and {harmless} distinct benign ones are too few to split: "
+            f"give at least {FEWEST_ROWS} of one attack family in one file, and as many benign"
+        )
+
+
+def prepare(
+    flows: Flows,
+    *,
+    hold_out: Flows | None = None,
+    max_fpr: float = 0.01,
+    max_clean_drop: float = MAX_CLEAN_DROP,
+    pad: int = Budget.pad,
+    packets: int = Budget.packets,
+    delay: float = Budget.delay,
+    reshape: float = Budget.reshape,
+    eps: float | None = None,
+    label: str | None = None,
+    benign: str | None = None,
+    ignore: str | None = None,
+    format: str | None = None,
+    columns: Mapping[str, str] | str | None = None,
+    dates: str | None = None,
+    seed: int = 0,
+) -> Task:
+    """Read, label and split. The arguments are those of `tune`."""
+    max_fpr, seed, budget = checked_cap(max_fpr), whole_number("seed", seed), Budget(pad, packets, delay, reshape)
+    max_clean_drop = number_between("max_clean_drop, a fraction (0.03 is 3 points),", max_clean_drop, 0, 1)
+    dialect = Dialect.of(format, columns, label, dates)
+    flows = flows if isinstance(flows, pd.DataFrame) else paths_of(flows)
+    table = _gathered(flows, hold_out, dialect)
+    held_out = table.pop("held_out").to_numpy()
+    schema = schema_of(table)
+    require_label(table, label)
+    data, account = dataset_of(table, families(table, benign, ignore), schema, held_out=held_out)
+    del table
+    if len(classes := set(data.is_attack[~data.about["held_out"]])) < 2:
+        found = "no labelled row" if not classes else "only attack rows" if classes.pop() else "only benign rows"
+        raise InputError(
+            f"the input holds {found} to train on, and tuning needs both classes: check --benign and --ignore"
+        )
+    if hold_out is not None and not data.about["held_out"].any():
+        raise InputError("every held-out row is unlabelled or ignored, so there is nothing to test on")
+
+    train, validation, test = _split(data, seed)
+    threat: Threat = Edits.around(schema, train.rows, budget) if eps is None else Box.around(schema, train.rows, eps)
+    task = Task(
+        train,
+        validation,
+        test,
+        hold_out is not None,
+        threat,
+        max_fpr,
+        max_clean_drop,
+        seed,
+        dialect,
+        benign,
+        ignore,
+        account,
+        column_names(flows, dialect),
+    )
+    _require_enough(task)
+    return task

@@ -1,0 +1,110 @@
+"""From labelled flows to a measured policy: `prepare`, `harden`, `assess`."""
+
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from aegislib.flows.dataset import Dataset
+from aegislib.flows.formats import columns_of
+from aegislib.flows.reading import Flows
+from aegislib.policy.calibration import calibration_record
+from aegislib.policy.effort import Effort
+from aegislib.policy.hardening import Trained, harden, weight_own_models
+from aegislib.policy.measures import measure
+from aegislib.policy.policy import METRICS_VERSION, Policy
+from aegislib.policy.task import Task, prepare
+from aegislib.policy.unseen import unseen_families
+from aegislib.policy.verdict import verdict
+from aegislib.progress import progress
+
+
+def column_roles(task: Task) -> list[dict[str, str]]:
+    """What became of each of the input's columns, and why."""
+    schema = task.threat.schema
+    known = {column.name: (column.role, column.reason) for column in columns_of(schema.meter)}
+    roles = []
+    for name in (name for name in task.columns if name not in ("meter", "source")):
+        fallback = (
+            ("perturbed", "within the box")
+            if name in schema.columns
+            else ("left out", "it is no measurement that we know")
+        )
+        role, reason = known.get(name, fallback)
+        roles.append({"column": name, "role": role, "reason": reason})
+    return roles
+
+
+def _values(column: str, *parts: Dataset) -> set[Any]:
+    return {value for part in parts for value in part.about[column].unique()}
+
+
+def _about_the_input(task: Task) -> dict[str, Any]:
+    seen = (task.train, task.validation)
+    repeats = task.test.about["pattern"].isin(pd.concat([part.about["pattern"] for part in seen]))
+    return {
+        "meter": task.threat.schema.meter.name,
+        "sources": sorted(_values("source", *seen, task.test)),
+        "held_out": sorted(_values("source", task.test)) if task.held_out else [],
+        "untrained_families": sorted(_values("family", task.test) - _values("family", *seen)),
+        "chronological": task.train.has_times,
+        "rows": task.account | task.counts().sum().to_dict() | {"test_repeats": int(repeats.sum())},
+        "columns": column_roles(task),
+    }
+
+
+def assess(
+    task: Task, trained: Trained, effort: Effort, unseen: list[dict[str, Any]] | None = None, *, baseline: bool = True
+) -> Policy:
+    """Attack the detectors afresh on the test flows, and return the deployed one as a policy with its metrics."""
+    detector, threat, seed = trained.deployed, task.threat, task.seed
+    fewer_rows = replace(effort, attacked_rows=effort.side_rows)  # little is proved of it, so every row costs queries
+    before = {"plain": measure(trained.plain, threat, task.test, fewer_rows, seed)} if baseline else {}
+    metrics = measure(detector, threat, task.test, effort, seed) | _about_the_input(task)
+    metrics |= {
+        "version": METRICS_VERSION,
+        "detector": trained.name,
+        "before": before,
+        "proved_at_any_size": False,
+        "unseen_families": unseen or [],
+        "calibration": calibration_record(trained.benign, trained.benign_scores, detector.threshold),
+        "rounds": trained.rounds,
+        "threat": str(threat),
+        "max_fpr": task.max_fpr,
+        "max_clean_drop": task.max_clean_drop,
+        "queries": effort.queries,
+        "seed": seed,
+    }
+    metrics = {"verdict": verdict(metrics, task.max_fpr)} | metrics
+    return Policy(detector, threat, task.max_fpr, task.dialect, task.benign, task.ignore, metrics)
+
+
+def tune(
+    flows: Flows, *, models: Any = None, queries: int = Effort.queries, thorough: bool = True, **options: Any
+) -> Policy:
+    """Train, harden and calibrate a detector on labelled flows, and measure it on held-out ones (`policy.metrics`).
+
+    flows: a DataFrame, a path or a list of paths.
+    hold_out: the same, to test on in place of the last part of each family. It is never trained on.
+    models: your own fitted torch modules or `predict_proba` estimators over `flow_features`, in place of ours.
+        They are weighted, calibrated and attacked, but not retrained. Give flows that they were not fitted on.
+    queries: the evaluation attacker's budget for each flow.
+    thorough: also measure the plain detector, and each family left out of training.
+    max_fpr: the cap on the false-positive rate.
+    max_clean_drop: the most recall on unedited attacks that hardening may cost, on validation flows.
+    pad, packets, delay: the sender's edit budget, in bytes a packet, packets and seconds.
+    reshape: the factor by which it may change its reply and shrink its flow. 1 is the `add` attacker.
+    eps: use the papers' box of this radius in place of edits.
+    label, benign, ignore: the label column, and the patterns of benign labels and of labels to ignore.
+    format, columns, dates: as for `read_flows`.
+    seed: moves the split, the training and the attackers.
+    """
+    effort = Effort(queries)
+    with progress(None, "tuning", total=4) as steps:
+        task = prepare(flows, **options)
+        steps.update()
+        trained = harden(task, effort) if models is None else weight_own_models(task, models, effort)
+        steps.update()
+        unseen = unseen_families(task, trained.deployed.parts, effort) if thorough and models is None else []
+        steps.update()
+        return assess(task, trained, effort, unseen, baseline=thorough)
