@@ -22,19 +22,27 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--max-fpr": {
         "type": float,
         "metavar": "RATE",
-        "help": "the cap on the false-positive rate (tune's default: 0.01)",
+        "help": "the cap on the false-positive rate (default: 0.01, or the policy's)",
     },
     "--pad": {
         "type": int,
         "metavar": "BYTES",
-        "help": "padding that a sender may add to each packet (tune's default: 250)",
+        "help": "padding that a sender may add to each packet (default: 250, or the policy's)",
     },
-    "--packets": {"type": int, "metavar": "N", "help": "packets that a sender may append (tune's default: 10)"},
-    "--delay": {"type": float, "metavar": "SECONDS", "help": "delay that a sender may add (tune's default: 5)"},
+    "--packets": {
+        "type": int,
+        "metavar": "N",
+        "help": "packets that a sender may append (default: 10, or the policy's)",
+    },
+    "--delay": {
+        "type": float,
+        "metavar": "SECONDS",
+        "help": "delay that a sender may add (default: 5, or the policy's)",
+    },
     "--reshape": {
         "type": float,
         "metavar": "FACTOR",
-        "help": "how far a sender may change its reply and shrink its flow; 1 only adds (tune's default: 1.25)",
+        "help": "how far a sender may resize its flow and its reply; 1 only adds (default: 1.25, or the policy's)",
     },
     "--max-clean-drop": {
         "type": float,

@@ -45,7 +45,7 @@ def tune(flows: list[str], out: str, **options: Any) -> int:
     write_atomically(folder / "tune.ipynb", rerun_notebook(flows, options, folder, summary))
     print(f"The {out} folder holds the policy, metrics.json and the report: {folder / 'report.html'}")
     if useless := policy.metrics["verdict"]["no_better_than_chance"]:
-        print("aegis: the detector is no better than chance: check the labels", file=sys.stderr)
+        print("aegis: the detector is no better than chance: check the labels, and any held-out files", file=sys.stderr)
     return int(useless)
 
 

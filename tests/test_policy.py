@@ -114,7 +114,7 @@ def test_every_row_gets_an_answer_and_text_stays_text(policy, saved, as_written,
         )
         == 0
     )
-    alerts = pd.read_csv(tmp_path / "o.csv", float_precision="round_trip")
+    alerts = pd.read_csv(tmp_path / "o.csv")
     assert alerts["src_ip"][:6].tolist() == ["'=1+1", "'@SUM(A1)", "'-2+3", 'a,"b"\nc', "-1", "10.0.0.1"]
     assert alerts["source"][0] == "'=a.csv" and alerts["row"].tolist() == [1, 2, 3, 4, 5, 6, 1, 2, 3]
     assert alerts["repaired"].tolist() == [1] * 4 + [0] * 5 and alerts["score"].notna().all()

@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -124,8 +125,23 @@ def test_held_out_files_are_tested_whole_and_never_trained_on(as_written, tmp_pa
     assert any("'Beacon', which it never saw" in reason for reason in held.metrics["verdict"]["reasons"])
     other = aegislib.tune(monday, hold_out=tuesday.query("Label == 'BENIGN'"), queries=16, thorough=False)
     assert other.score(tuesday).equals(held.score(tuesday)) and other.metrics["clean_recall"] is None
-    with pytest.raises(InputError, match="every file is held out"):
+    with pytest.raises(InputError, match="every flow is held out"):
         aegislib.tune(tmp_path, hold_out=tmp_path)
+
+
+@pytest.mark.parametrize("dropped", [[], ["timestamp", "src_port"]])
+def test_a_held_out_flow_leaves_the_training_flows_however_it_was_given(flows, tmp_path, dropped):
+    flows = flows.drop(columns=["source", *dropped])
+    for folder, table in (("all", flows), ("late", flows[2000:])):
+        (tmp_path / folder).mkdir()
+        table.to_csv(tmp_path / folder / "conn.csv", index=False)
+    apart = prepare(flows[:2000], hold_out=flows[2000:])
+    for given, held in itertools.product((flows, tmp_path / "all"), (flows[2000:], tmp_path / "late")):
+        task = prepare(given, hold_out=held)
+        assert torch.equal(task.train.rows, apart.train.rows) and len(task.test) == 1000
+    assert len(apart.train) + len(apart.validation) == 2000  # mere repeats stay
+    assert set(task.test.about["source"]) == {"conn.csv (held out)"}
+    assert set(aegislib.read_flows(tmp_path / "all", tmp_path / "late")["source"]) == {"all/conn.csv", "late/conn.csv"}
 
 
 def test_evaluate_gives_what_score_does_on_a_file_with_repeats(policy, flows, tmp_path):

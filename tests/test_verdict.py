@@ -21,6 +21,7 @@ def figures(clean=0.95, worst=0.9, rate=0.005, spread=0.02, **changes):
             "worst_case_recall": [worst - spread, worst + spread],
             "false_positive_rate": [rate / 1.5, rate * 1.5],
         },
+        "edited_benign_alert_rate": 0.1,
         "attack_rows": 1000,
         "benign_rows": 1000,
         "families": [],
@@ -53,7 +54,10 @@ def family(name, recall, rows=50):
         (figures(0.8, 0.8, max_clean_drop=0.03, before={"plain": figures()}), "weak", "from 95.0% to 80.0%"),
         (figures(attack_rows=30), "weak", "30 attack test flows are too few"),
         (figures(spread=0.2), "weak", "too alike"),
-        (figures(benign_rows=200), "weak", "too few to check the cap"),
+        (figures(benign_rows=200), "weak", "too few benign test flows (200)"),
+        (figures(edited_benign_alert_rate=0.7), "weak", "noisy"),
+        (figures(0, 0, attack_rows=1, validation={"clean_recall": 0.7, "attack_rows": 90}), "weak", "too few attack"),
+        (figures(attack_rows=0, validation={"clean_recall": 0.01, "attack_rows": 90}), "fail", "validation attacks"),
     ],
 )
 def test_each_reason_alone(metrics, result, reason):
@@ -66,7 +70,9 @@ def test_a_detector_no_better_than_chance_exits_1_and_spares_an_earlier_one(poli
     as_written[:1500].assign(Label=labels).to_csv(path := tmp_path / "shuffled.csv", index=False)
     save_with_report(policy, folder := tmp_path / "policy")
     before = {each.name: each.read_bytes() for each in folder.iterdir()}
-    assert main(["tune", str(path), "--out", str(folder), "--queries", "8"]) == 1
+    as_written[1500:].query("Label == 'BENIGN'").to_csv(tmp_path / "quiet.csv", index=False)
+    for more in ([], ["--hold-out", str(tmp_path / "quiet.csv")]):
+        assert main(["tune", str(path), "--out", str(folder), "--queries", "8", *more]) == 1
     printed = capsys.readouterr()
     assert printed.out.startswith("Verdict: FAIL") and "is kept" in printed.err
     assert {each.name: each.read_bytes() for each in folder.iterdir()} == before

@@ -70,7 +70,7 @@ def _canonical(raw: pd.DataFrame, layout: Layout, source: str) -> pd.DataFrame:
     frame |= {name: read_measurement(found[name][0], name, meter, found[name][1]) for name in read}
     frame |= {name: parsing.labels(found[name][0]) for name in LABELS if name in found}
     if not layout.canonical and "protocol" in frame and hides_protocols(meter, frame.get("state")):
-        codebook = PROTOCOL_CODES.get(source.partition(".")[0], {})
+        codebook = PROTOCOL_CODES.get(source.rpartition("/")[2].partition(".")[0], {})
         frame["protocol"] = pd.Series(frame["protocol"]).map(codebook).to_numpy(float)
     frame.setdefault("source", source)
     return pd.DataFrame(frame | {"meter": meter.name}, raw.index)

@@ -6,8 +6,10 @@ import csv
 import gzip
 import io
 import lzma
+import os
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -79,23 +81,33 @@ def errors_named(name: str) -> Iterator[None]:
         raise InputError(f"{name}: cannot be read: {str(error).splitlines()[0][:200]}") from None
 
 
+def _distinct_names(files: list[Path]) -> list[str]:
+    """Each file's name. Files that share one also get as many of their folders as tell them apart."""
+    folders = defaultdict(list)
+    for path in files:
+        folders[path.name].append(path.absolute().parent)
+    shared = {name: os.path.commonpath(each) for name, each in folders.items()}
+    return [path.absolute().relative_to(shared[path.name]).as_posix() for path in files]
+
+
 def open_tables(paths: Iterable[PathLike], known: set[str]) -> Iterator[Table]:
     """Every table in the files, folders and zip archives. The header is the line with most `known` names."""
-    for path in table_files(paths):
+    files = table_files(paths)
+    for path, name in zip(files, _distinct_names(files), strict=True):
         suffix = path.suffix.lower()
-        with errors_named(path.name):
+        with errors_named(name):
             if not path.is_file():
                 raise InputError("not a regular file")
             if suffix == ".parquet":
-                tables = [_parquet_table(path)]
+                tables = [_parquet_table(name, path)]
             elif suffix == ".zip":
                 archive = zipfile.ZipFile(path)
-                members = [name for name in sorted(archive.namelist()) if _is_table(Path(name))]
-                tables = [_text_table(Path(name).name, partial(archive.open, name), known) for name in members]
+                members = [each for each in sorted(archive.namelist()) if _is_table(Path(each))]
+                tables = [_text_table(Path(each).name, partial(archive.open, each), known) for each in members]
                 if not tables:
                     raise InputError("the archive holds no CSV file")
             else:
-                tables = [_text_table(path.name, partial(UNPACKERS.get(suffix, open), path, "rb"), known)]
+                tables = [_text_table(name, partial(UNPACKERS.get(suffix, open), path, "rb"), known)]
         yield from tables
 
 
@@ -107,14 +119,14 @@ def _numbered(batches: Iterable[pa.RecordBatch], positions: list[int]) -> Iterat
         seen += len(frame)
 
 
-def _parquet_table(path: Path) -> Table:
+def _parquet_table(name: str, path: Path) -> Table:
     header = tuple(pyarrow.parquet.read_schema(path).names)
 
     def batches(positions: list[int], _: list[int]) -> Iterator[pd.DataFrame]:
         with pyarrow.parquet.ParquetFile(path) as file:
             yield from _numbered(file.iter_batches(BATCH_ROWS, columns=[header[p] for p in positions]), positions)
 
-    return Table(path.name, header, batches)
+    return Table(name, header, batches)
 
 
 def _text(stream: IO[bytes]) -> io.TextIOWrapper:

@@ -14,6 +14,7 @@ from aegislib.detectors.user_model import user_members
 from aegislib.flows.dataset import Dataset, joined
 from aegislib.flows.splits import interleaved_folds
 from aegislib.policy.effort import Effort
+from aegislib.policy.outcomes import alerts
 from aegislib.policy.shares import AttackScores, BenignScores, tuned_shares
 from aegislib.policy.task import Task
 from aegislib.policy.training import PLAIN, learners, side_by_side
@@ -27,6 +28,7 @@ TURNS = 5  # runs of consecutive training flows, from each family and file, in e
 class Trained:
     """name: of the deployed detector. benign, benign_scores: the flows that set its threshold, and their scores.
 
+    validation_recall: its clean recall on the validation flows, from models that did not train on them.
     rounds: for each loop of attacks, the rows that newly fell in each round.
     """
 
@@ -35,6 +37,7 @@ class Trained:
     name: str
     benign: Dataset
     benign_scores: np.ndarray
+    validation_recall: float
     rounds: dict[str, list[int]] = field(default_factory=dict)
 
 
@@ -74,7 +77,8 @@ def harden(task: Task, effort: Effort) -> Trained:
     shares = tuned_shares(calibration, attacks, task.max_clean_drop, task.seed)
     means = {name: averaged(folds) for name, folds in boosters.items()}
     plain = calibration.detector(means, np.array([float(name == PLAIN) for name in means]))
-    return Trained(plain, calibration.detector(means, shares), "hardened", benign, calibration.combined(shares))
+    recall = float(attacks[-1].caught(calibration.bars(shares))[0] / attacks[-1].flows.sum())
+    return Trained(plain, calibration.detector(means, shares), "hardened", benign, calibration.combined(shares), recall)
 
 
 def weight_own_models(task: Task, models: Any, effort: Effort) -> Trained:
@@ -85,6 +89,5 @@ def weight_own_models(task: Task, models: Any, effort: Effort) -> Trained:
     attacks = data.thinned(effort.validation_attacks, 0, task.seed)
     bank = FlowBank.build(members, task.threat, attacks, outputs, benign.blocks(), task.max_fpr, task.seed)
     tuned, fallen = tune_weights(bank)
-    return Trained(
-        bank.evenly_weighted(), tuned.pruned(), "tuned", benign, bank.benign_scores(tuned.weights), {"tuning": fallen}
-    )
+    scores, recall = bank.benign_scores(tuned.weights), float(alerts(tuned, task.validation.attacks).mean())
+    return Trained(bank.evenly_weighted(), tuned.pruned(), "tuned", benign, scores, recall, {"tuning": fallen})

@@ -8,21 +8,12 @@ import jinja2
 
 from aegislib.files import PathLike, write_atomically
 from aegislib.policy.policy import Policy
-from aegislib.policy.summary import percent
-
-
-def _time_span(seconds: float) -> str:
-    unit, size = next(
-        each
-        for each in (("days", 86_400), ("hours", 3_600), ("minutes", 60), ("seconds", 1))
-        if seconds >= 2 * each[1] or each[1] == 1
-    )
-    return f"{seconds / size:.0f} {unit}"
+from aegislib.policy.summary import percent, time_span
 
 
 def report_page(policy: Policy) -> str:
     pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
-    pages.filters |= {"percent": percent, "grouped": "{:,.0f}".format, "time_span": _time_span}
+    pages.filters |= {"percent": percent, "grouped": "{:,.0f}".format, "time_span": time_span}
     template = pages.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
     return template.render(m=policy.metrics, plain=policy.metrics["before"].get("plain"), threat=policy.threat)
 

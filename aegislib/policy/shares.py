@@ -49,6 +49,10 @@ class BenignScores:
         near = np.unique(self._highest)
         return capped_threshold(self.combined(shares, near), self.blocks[near], self.max_fpr, np.bincount(self.blocks))
 
+    def bars(self, shares: np.ndarray) -> Tensor:
+        """(..., heads): the log-odds above which each head alerts."""
+        return torch.from_numpy(self.offsets(shares) + self.threshold(shares)[..., None])
+
     def detector(self, heads: dict[str, Trees], shares: np.ndarray) -> Heads:
         """Of the heads that have a share."""
         each = zip(heads.items(), shares.tolist(), self.offsets(shares).tolist(), strict=True)
@@ -70,7 +74,7 @@ class AttackScores(NamedTuple):
         return cls(torch.stack([torch.stack(each) for each in log_odds]), flows)
 
     def caught(self, bars: Tensor) -> Tensor:
-        """bars: (..., heads), the log-odds above which each alerts -> flows, (..., 1 + attackers)."""
+        """bars (..., heads) -> the flows that alert, (..., 1 + attackers)."""
         each = (self.log_odds[:, k] > bars[..., k, None, None] for k in range(bars.shape[-1]))
         return reduce(torch.logical_or, each).double() @ self.flows
 
@@ -85,7 +89,7 @@ def tuned_shares(benign: BenignScores, folds: list[AttackScores], max_clean_drop
 
     def recalls(shares: Tensor) -> Tensor:
         """(2, ..., 1 + attackers): on the training folds, and on the validation rows."""
-        bars = torch.from_numpy(benign.offsets(shares.numpy()) + benign.threshold(shares.numpy())[..., None])
+        bars = benign.bars(shares.numpy())
         caught, flows = (
             torch.stack([fold.caught(bars) for fold in folds]),
             torch.stack([fold.flows.sum() for fold in folds]),

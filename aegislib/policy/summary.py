@@ -19,6 +19,13 @@ def percent(rate: float | None) -> str:
     return f"{100 * rate:.{max(digits, 2 if 0 < rate < 0.02 else 1)}f}%"
 
 
+def time_span(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("hours", 3_600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} seconds"
+
+
 def stages(metrics: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """Each detector's figures, ending with the saved one's."""
     return metrics.get("before", {}) | {metrics.get("detector", "policy"): metrics}
@@ -51,10 +58,14 @@ def summary_text(metrics: dict[str, Any]) -> str:
         lines += [
             f"Counting each distinct row once, clean recall is {percent(distinct['clean_recall'])} "
             f"and the worst case {percent(distinct['worst_case_recall'])}.",
-            f"Weakest family: {weakest['family']!r}, at {percent(weakest['worst_case_recall'])} in the worst case.",
+            f"Leaving out tiny families, the weakest is {weakest['family']!r}, "
+            f"at {percent(weakest['worst_case_recall'])} in the worst case.",
         ]
     if metrics.get("false_alerts_a_day") is not None:
-        lines.append(f"At these files' volume, that is {metrics['false_alerts_a_day']:,.0f} false alerts a day.")
+        lines.append(
+            f"False alerts a day at these files' volume: {metrics['false_alerts_a_day']:,.0f}, "
+            f"judging by {time_span(metrics['benign_seconds'])} of benign flows."
+        )
     lines.append(
         f"Of {rows['read']:,} rows read, {rows['duplicates']:,} repeat another, "
         f"{rows['unlabelled_or_ignored']:,} were unlabelled or ignored, and {rows['repaired']:,} needed repair."

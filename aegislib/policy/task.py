@@ -8,14 +8,13 @@ import pandas as pd
 
 from aegislib.detectors.cap import benign_rows_needed, checked_cap
 from aegislib.errors import InputError, number_between, whole_number
-from aegislib.files import same_file
 from aegislib.flows.dataset import ABOUT, Dataset, dataset_of
 from aegislib.flows.formats import LABELS, Dialect
+from aegislib.flows.hold_out import gather_with_hold_out
 from aegislib.flows.labels import BENIGN, families, require_label
-from aegislib.flows.reading import Flows, column_names, gather_flows, paths_of, same_kind
+from aegislib.flows.reading import Flows, column_names, gather_flows, paths_of
 from aegislib.flows.schema import schema_of
 from aegislib.flows.splits import SHARES, TEST, TRAIN, VALIDATION
-from aegislib.flows.tables import table_files
 from aegislib.threats.box import Box
 from aegislib.threats.budget import Budget
 from aegislib.threats.edits import Edits
@@ -51,19 +50,6 @@ class Task:
         parts = {"train": self.train, "validation": self.validation, "test": self.test}
         counted = pd.DataFrame({name: part.about["family"].value_counts() for name, part in parts.items()})
         return counted.set_axis(counted.index.astype("str")).sort_index()
-
-
-def _gathered(flows: Flows, hold_out: Flows | None, dialect: Dialect) -> pd.DataFrame:
-    """Both in one table, with a `held_out` column. A file that is among both is only held out."""
-    if hold_out is None:
-        return gather_flows(flows, dialect, (*LABELS, *ABOUT)).assign(held_out=False)
-    if not isinstance(flows, pd.DataFrame) and not isinstance(hold_out, pd.DataFrame):
-        hold_out = table_files(paths_of(hold_out))
-        flows = [path for path in table_files(paths_of(flows)) if not any(same_file(path, h) for h in hold_out)]
-        if not flows:
-            raise InputError("every file is held out, so there is nothing to train on")
-    tables = same_kind([gather_flows(each, dialect, (*LABELS, *ABOUT)) for each in (flows, hold_out)])
-    return pd.concat([tables[0].assign(held_out=False), tables[1].assign(held_out=True)])
 
 
 def _split(data: Dataset, seed: int) -> tuple[Dataset, ...]:
@@ -116,11 +102,17 @@ def prepare(
     max_clean_drop = number_between("max_clean_drop, a fraction (0.03 is 3 points),", max_clean_drop, 0, 1)
     dialect = Dialect.of(format, columns, label, dates)
     flows = flows if isinstance(flows, pd.DataFrame) else paths_of(flows)
-    table = _gathered(flows, hold_out, dialect)
-    held_out = table.pop("held_out").to_numpy()
+    if hold_out is None:
+        table = gather_flows(flows, dialect, (*LABELS, *ABOUT))
+        held_out = np.zeros(len(table), bool)
+    else:
+        table, held_out = gather_with_hold_out(flows, hold_out, dialect)
     schema = schema_of(table)
     require_label(table, label)
-    data, account = dataset_of(table, families(table, benign, ignore), schema, held_out=held_out)
+    family, source = families(table, benign, ignore), table["source"]
+    if hold_out is not None:  # another day's log may have the same name
+        table["source"] = source.mask(held_out & source.isin(source[~held_out]), (source + " (held out)").str.strip())
+    data, account = dataset_of(table, family, schema, held_out=held_out)
     del table
     if len(classes := set(data.is_attack[~data.about["held_out"]])) < 2:
         found = "no labelled row" if not classes else "only attack rows" if classes.pop() else "only benign rows"

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from aegislib.detectors.detector import Detector
 from aegislib.flows.dataset import Dataset
 from aegislib.flows.formats import columns_of
 from aegislib.flows.reading import Flows
@@ -12,11 +13,14 @@ from aegislib.policy.calibration import calibration_record
 from aegislib.policy.effort import Effort
 from aegislib.policy.hardening import Trained, harden, weight_own_models
 from aegislib.policy.measures import measure
+from aegislib.policy.outcomes import proved
 from aegislib.policy.policy import METRICS_VERSION, Policy
 from aegislib.policy.task import Task, prepare
 from aegislib.policy.unseen import unseen_families
 from aegislib.policy.verdict import verdict
 from aegislib.progress import progress
+from aegislib.threats.budget import MOST
+from aegislib.threats.threat import Threat
 
 
 def column_roles(task: Task) -> list[dict[str, str]]:
@@ -53,6 +57,12 @@ def _about_the_input(task: Task) -> dict[str, Any]:
     }
 
 
+def _proofs_ignore_size(detector: Detector, threat: Threat, data: Dataset) -> bool:
+    """Whether every attack that is proved is also proved under the largest budget that can be given."""
+    parts, largest = data.attacks.rows.split(1024), threat.scaled(MOST)
+    return all(proved(detector, threat, rows).equal(proved(detector, largest, rows)) for rows in parts)
+
+
 def assess(
     task: Task, trained: Trained, effort: Effort, unseen: list[dict[str, Any]] | None = None, *, baseline: bool = True
 ) -> Policy:
@@ -65,7 +75,8 @@ def assess(
         "version": METRICS_VERSION,
         "detector": trained.name,
         "before": before,
-        "proved_at_any_size": False,
+        "validation": {"clean_recall": trained.validation_recall, "attack_rows": int(task.validation.is_attack.sum())},
+        "proved_at_any_size": bool(metrics["certified_recall"]) and _proofs_ignore_size(detector, threat, task.test),
         "unseen_families": unseen or [],
         "calibration": calibration_record(trained.benign, trained.benign_scores, detector.threshold),
         "rounds": trained.rounds,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from aegislib.detectors.cap import benign_rows_needed
+from aegislib.detectors.cap import benign_rows_needed, wilson
 from aegislib.policy.measures import FULL_FAMILY
 from aegislib.policy.summary import percent
 
@@ -20,10 +20,14 @@ def _named(names: list[str]) -> str:
 
 
 def _no_better_than_chance(metrics: dict[str, Any], max_fpr: float) -> bool:
-    """Alerting at random, on as many flows as it does or may, would catch as much for all that we can tell."""
-    if metrics["clean_recall"] is None:
-        return False
-    return metrics["intervals"]["clean_recall"][0] <= max(max_fpr, metrics["false_positive_rate"] or 0)
+    """Alerting at random, on as many flows as it does or may, would catch as much for all that we can tell.
+
+    Where the test flows have too few attacks to say, the validation flows decide.
+    """
+    if metrics.get("attack_rows", 0) >= FULL_FAMILY:
+        return metrics["intervals"]["clean_recall"][0] <= max(max_fpr, metrics["false_positive_rate"] or 0)
+    validation = metrics.get("validation")
+    return validation is not None and wilson(validation["clean_recall"], validation["attack_rows"])[0] <= max_fpr
 
 
 def _on_false_positives(metrics: dict[str, Any], max_fpr: float) -> Findings:
@@ -42,16 +46,20 @@ def _on_false_positives(metrics: dict[str, Any], max_fpr: float) -> Findings:
                 f"It alerts on {percent(row['false_positive_rate'])} of benign {row['protocol']} flows, over {cap}.",
             )
     if metrics["benign_rows"] < benign_rows_needed(max_fpr):
-        yield WEAK, f"{metrics['benign_rows']:,} benign test flows are too few to check {cap}."
+        yield WEAK, f"There are too few benign test flows ({metrics['benign_rows']:,}) to check {cap}."
+    if (noise := metrics["edited_benign_alert_rate"]) > MOST:
+        yield WEAK, f"It alerts on {percent(noise)} of benign flows once they are edited, so drift will make it noisy."
 
 
 def _on_recall(metrics: dict[str, Any], max_fpr: float) -> Findings:
     clean, worst = metrics["clean_recall"], metrics["worst_case_recall"]
-    if clean is None:
-        yield WEAK, "There are no attack test flows, so recall is untested."
-        return
+    enough = metrics.get("attack_rows", 0) >= FULL_FAMILY
     if _no_better_than_chance(metrics, max_fpr):
-        yield FAIL, f"It catches {percent(clean)} of unedited attacks, which cannot be told from chance."
+        caught, part = (clean, "test") if enough else (metrics["validation"]["clean_recall"], "validation")
+        yield FAIL, f"It catches {percent(caught)} of unedited {part} attacks, which cannot be told from chance."
+        return
+    if not enough:
+        yield WEAK, f"There are too few attack test flows ({metrics.get('attack_rows', 0)}) to measure recall."
         return
     if worst < MOST * clean:
         yield FAIL, f"The attacker takes most of its recall, from {percent(clean)} to {percent(worst)}."
@@ -63,7 +71,7 @@ def _on_recall(metrics: dict[str, Any], max_fpr: float) -> Findings:
             yield WEAK, f"Hardening took clean recall from {percent(plain['clean_recall'])} to {percent(clean)}."
     weak = [row for row in metrics["families"] if row["rows"] >= FULL_FAMILY and row["worst_case_recall"] < MOST]
     if weak and len(metrics["families"]) > 1:
-        yield WEAK, f"The attacker hides most flows of {_named([row['family'] for row in weak])}."
+        yield WEAK, f"In the worst case it misses most flows of {_named([row['family'] for row in weak])}."
     low, high = metrics["intervals"]["worst_case_recall"]
     if metrics["attack_rows"] < FEWEST_ATTACKS or high - low > WIDEST_INTERVAL:
         yield (
@@ -96,6 +104,7 @@ def verdict(metrics: dict[str, Any], max_fpr: float) -> dict[str, Any]:
     found.sort(key=lambda finding: finding[0] != FAIL)
     return {
         "result": found[0][0] if found else PASS,
-        "reasons": [reason for _, reason in found] or ["The cap holds, and every family keeps most of its recall."],
+        "reasons": [reason for _, reason in found]
+        or [f"The cap holds, and each family of {FULL_FAMILY} flows or more is mostly caught under attack."],
         "no_better_than_chance": _no_better_than_chance(metrics, max_fpr),
     }
