@@ -15,7 +15,7 @@ from torch import Tensor
 
 MAX_LEAVES = 64
 UNIT = 2.0**-20  # leaves are whole multiples of this, so that their sum is the same in any order
-CPU_BATCH, GPU_BATCH = 1 << 18, 1 << 26  # rows × trees at a time
+CPU_BATCH, GPU_BATCH = 1 << 19, 1 << 26  # rows × trees at a time
 LEAF = -1
 
 
@@ -60,6 +60,7 @@ class Trees:
         self._holding = [begun & unfinished for begun, unfinished in zip(self._begun, self._unfinished, strict=True)]
         self._used, self._cuts, self._values = (torch.as_tensor(a, device=device) for a in (used, padded, values))
         self._used = self._used.long()
+        self._sum_type = torch.int32 if np.abs(values).max(1).sum(dtype=np.int64) < 2**31 else torch.int64
         # A power of two as a float has its logarithm, plus 127, in the exponent bits.
         self._offsets = torch.arange(len(feature), dtype=torch.int32, device=device) * MAX_LEAVES - 127
 
@@ -70,7 +71,7 @@ class Trees:
 
     def total(self, x: Tensor) -> Tensor:
         """x: (n, features), float32 -> the sum, (n,), exact in float64."""
-        return self._sum(self._holding, self._bins(x))
+        return self._sum(self._holding, self._bins(x), one_leaf=True)
 
     def least_total(self, low: Tensor, high: Tensor) -> Tensor:
         """A lower bound on `total` between `low` and `high`: the sum of each tree's worst leaf within reach."""
@@ -91,14 +92,16 @@ class Trees:
     def _bins(self, x: Tensor) -> Tensor:
         return torch.searchsorted(self._cuts, x.T.index_select(0, self._used), out_int32=True)
 
-    def _sum(self, tables: list[Tensor], bins: Tensor) -> Tensor:
+    def _sum(self, tables: list[Tensor], bins: Tensor, *, one_leaf: bool = False) -> Tensor:
         totals = []
         for part in bins.split(max(1, (CPU_BATCH if bins.is_cpu else GPU_BATCH) // len(self._values)), 1):
             possible = tables[0].index_select(0, part[0]) if tables else self._offsets.new_ones(part.shape[1], 1)
             for table, row in zip(tables[1:], part[1:], strict=True):
                 possible &= table.index_select(0, row)
-            leaf = (((possible & -possible).float().view(torch.int32) >> 23) & 255) + self._offsets
-            totals.append(self._values.flatten().index_select(0, leaf.flatten()).view_as(leaf).sum(1))
+            worst = possible if one_leaf else possible.bitwise_and_(-possible)
+            leaf = worst.float().abs_().view(torch.int32).bitwise_right_shift_(23).add_(self._offsets)
+            values = self._values.flatten().index_select(0, leaf.flatten()).view_as(leaf)
+            totals.append(values.sum(1, dtype=self._sum_type))
         return torch.cat(totals).double() * UNIT
 
 
