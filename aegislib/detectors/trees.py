@@ -95,7 +95,8 @@ class Trees:
     def _sum(self, tables: list[Tensor], bins: Tensor, *, one_leaf: bool = False) -> Tensor:
         totals = []
         for part in bins.split(max(1, (CPU_BATCH if bins.is_cpu else GPU_BATCH) // len(self._values)), 1):
-            possible = tables[0].index_select(0, part[0]) if tables else self._offsets.new_ones(part.shape[1], 1)
+            shape = part.shape[1], len(self._values)
+            possible = tables[0].index_select(0, part[0]) if tables else self._offsets.new_ones(shape)
             for table, row in zip(tables[1:], part[1:], strict=True):
                 possible &= table.index_select(0, row)
             worst = possible if one_leaf else possible.bitwise_and_(-possible)
