@@ -28,10 +28,17 @@ def benign_folds(data: Dataset, folds: int, seed: int) -> np.ndarray:
     return np.where(data.is_attack, -1, dealt)
 
 
+def _training_flows(flows: Dataset, attacks: int, benign: int, seed: int) -> Dataset:
+    """Repeats stay, since the cap and the recall count them."""
+    return flows[flows.sample(attacks, benign, seed) > 0]
+
+
 def kept_back(task: Task, attacks: int) -> tuple[Dataset, Dataset]:
-    """Distinct rows to train on, `attacks` of each class at most, and other benign flows to set thresholds with."""
+    """Flows to train on, `attacks` of each class at most, and other benign flows to set thresholds with."""
     spare = benign_folds(task.train, 2, task.seed) == 1
-    return task.train[~spare].thinned(attacks, attacks, task.seed), joined(task.train[spare], task.validation.benign)
+    return _training_flows(task.train[~spare], attacks, attacks, task.seed), joined(
+        task.train[spare], task.validation.benign
+    )
 
 
 def cross_fitted_bank(task: Task, attacks: int = 16_000, benign: int = 24_000, attacked: int = 3_000) -> FlowBank:
@@ -41,7 +48,7 @@ def cross_fitted_bank(task: Task, attacks: int = 16_000, benign: int = 24_000, a
     """
 
     def members(flows: Dataset) -> dict:
-        rows = flows.thinned(attacks, benign, task.seed)
+        rows = _training_flows(flows, attacks, benign, task.seed)
         return paper_members(rows.features(), rows.is_attack, task.seed)
 
     fold, whole = benign_folds(task.train, FOLDS, task.seed), members(task.train)
