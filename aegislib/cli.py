@@ -1,6 +1,7 @@
 """The `aegis` command's arguments. Exit status: 0 done, 2 bad input, 1 anything else."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from aegislib import __version__, commands
 from aegislib.errors import InputError, NotSaved
 
+PATH: dict[str, Any] = {"type": os.path.expanduser}  # a shell leaves the ~ in --out=~/file as it is
 OPTIONS: dict[str, dict[str, Any]] = {
     "--profile": {
         "choices": ["quick", "standard", "paper"],
@@ -49,7 +51,14 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "RATE",
         "help": "the most recall on unedited attacks that hardening may cost (default 0.03)",
     },
-    "--hold-out": {"nargs": "+", "metavar": "PATH", "help": "test on these whole files, and never train on them"},
+    "--benign-files": {**PATH, "nargs": "+", "metavar": "PATH", "help": "files or folders whose flows are all benign"},
+    "--attack-files": {**PATH, "nargs": "+", "metavar": "PATH", "help": "the same for attacks; each file is a family"},
+    "--hold-out": {
+        **PATH,
+        "nargs": "+",
+        "metavar": "PATH",
+        "help": "test on these whole files, and never train on them",
+    },
     "--eps": {"type": float, "help": "attack with a box of this share of each feature's range, in place of edits"},
     "--label": {
         "metavar": "COLUMN",
@@ -57,7 +66,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     },
     "--benign": {
         "metavar": "PATTERN",
-        "help": "a regular expression for benign labels (default: benign, normal, 0, false)",
+        "help": "a regular expression for benign labels (default: benign, normal, legitimate, 0, false)",
     },
     "--ignore": {"metavar": "PATTERN", "help": "a regular expression for labels to leave out"},
     "--format": {
@@ -69,7 +78,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--queries": {"type": int, "metavar": "N", "help": "the evaluation attacker's queries a flow (default 2048)"},
     "--seed": {"type": int, "help": "moves the split, the training and the attackers (default 0)"},
 }
-LABELLING, BUDGET = "--label --benign --ignore", "--pad --packets --delay --reshape"
+LABELLING, BUDGET = "--label --benign --ignore --benign-files", "--pad --packets --delay --reshape"
 
 
 def parser() -> argparse.ArgumentParser:
@@ -83,10 +92,12 @@ def parser() -> argparse.ArgumentParser:
         each = verbs.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
         each.set_defaults(command=command)
         if policy:
-            each.add_argument("folder", metavar="DIR", help="the folder that `aegis tune` wrote")
+            each.add_argument("folder", **PATH, metavar="DIR", help="the folder that `aegis tune` wrote")
         if flows:
-            each.add_argument(
-                "flows", metavar=flows, nargs="+", help="CSV (compressed or not) or Parquet files, or folders of them"
+            files = "CSV (compressed or not) or Parquet files, or folders of them"
+            # Not nargs="*", with which argparse takes no file after an option.
+            each.add_argument("flows", **PATH, metavar=flows, nargs="+", help=files).required = (
+                "--benign-files" not in options
             )
         for option in options.split():
             each.add_argument(option, **OPTIONS[option])
@@ -94,23 +105,34 @@ def parser() -> argparse.ArgumentParser:
 
     tune = verb(
         commands.tune,
-        f"--hold-out --max-fpr --max-clean-drop {BUDGET} --eps {LABELLING} --format --columns --dates --queries --seed",
+        f"--hold-out --max-fpr --max-clean-drop {BUDGET} --eps "
+        f"{LABELLING} --attack-files --format --columns --dates --queries --seed",
         flows="FLOWS",
     )
-    tune.add_argument("--out", required=True, metavar="DIR", help="where the policy, report.html and metrics.json go")
+    tune.add_argument(
+        "--out", **PATH, required=True, metavar="DIR", help="where the policy, report.html and metrics.json go"
+    )
     score = verb(commands.score, policy=True, flows="FLOWS")
-    score.add_argument("--out", required=True, metavar="FILE", help="the CSV to write, with a row for each flow")
-    evaluate = verb(commands.evaluate, f"{BUDGET} {LABELLING} --queries --seed", policy=True, flows="FLOWS")
-    evaluate.add_argument("--out", metavar="FILE", help="also write every figure here, as JSON")
+    score.add_argument(
+        "--out", **PATH, required=True, metavar="FILE", help="the CSV to write, with a row for each flow"
+    )
+    evaluate = verb(
+        commands.evaluate, f"{BUDGET} {LABELLING} --attack-files --queries --seed", policy=True, flows="FLOWS"
+    )
+    evaluate.add_argument("--out", **PATH, metavar="FILE", help="also write every figure here, as JSON")
     verb(commands.calibrate, f"--max-fpr {LABELLING}", policy=True, flows="BENIGN")
 
     reproduce = verb(commands.reproduce, "--profile --only --data --jobs --scheduler --force")
-    reproduce.add_argument("--out", metavar="DIR", help="where results and figures go (default runs/PROFILE)")
+    reproduce.add_argument("--out", **PATH, metavar="DIR", help="where results and figures go (default runs/PROFILE)")
     figures = verb(commands.figures, "--only")
     figures.add_argument(
-        "folder", metavar="DIR", nargs="?", help="a run's folder (default: the committed results, into runs/committed)"
+        "folder",
+        **PATH,
+        metavar="DIR",
+        nargs="?",
+        help="a run's folder (default: the committed results, into runs/committed)",
     )
-    verb(commands.verify).add_argument("folder", metavar="DIR", help="the folder that `aegis reproduce` wrote")
+    verb(commands.verify).add_argument("folder", **PATH, metavar="DIR", help="the folder that `aegis reproduce` wrote")
     data = verb(commands.data, "--data")
     data.add_argument("action", choices=["list", "fetch", "verify"])
     data.add_argument("name", metavar="NAME", nargs="?", help="one dataset (default: all but the two large ones)")

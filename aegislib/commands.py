@@ -9,40 +9,47 @@ from typing import Any
 
 from aegislib import catalog
 from aegislib.errors import InputError
-from aegislib.files import same_file, shipped, write_atomically
-from aegislib.policy.summary import percent, summary_text
+from aegislib.files import require_writable, same_file, shipped, write_atomically
+from aegislib.policy.summary import labels_text, percent, summary_text
+
+# What each file that we write has near its start. Any other file is someone else's, and is never replaced.
+MARKS = {
+    "policy.safetensors": rb'"aegislib":',
+    "metrics.json": rb'^{\s*"(verdict|clean_recall)":',
+    "report.html": rb"<title>How much recall survives an adaptive attacker</title>",
+    "tune.ipynb": rb"# (The run that made this policy|Tune your own detector)",
+}
+ALERTS_MARK = rb"^source,row,.*score,alert,repaired"
+EARLIER_POLICY = "earlier-policy.safetensors"
 
 
-def _output(path: str, *, folder: bool) -> Path:
-    """Refuse at once a place that could not be written after the work."""
-    target = Path(path).expanduser()
-    nearest = next(each for each in (target, *target.resolve().parents) if each.exists())
-    wanted_folder = folder or nearest != target
-    if not (nearest.is_dir() if wanted_folder else nearest.is_file()):
-        raise InputError(f"cannot write to {path}: {nearest} is not a {'folder' if wanted_folder else 'regular file'}")
-    return target
+def _run_folder(path: str) -> Path:
+    require_writable(Path(path) / "results" / "provenance" / "new", b"")
+    return Path(path)
 
 
-def _new_file(path: str, folder: str, flows: list[str]) -> Path:
-    from aegislib.flows.tables import table_files
-
-    policy = [Path(folder), *(Path(folder) / name for name in ("policy.safetensors", "metrics.json", "report.html"))]
-    if any(same_file(path, other) for other in (*table_files(flows), *policy) if not other.is_dir()):
-        raise InputError(f"{path} is one of the inputs: choose another --out")
-    return _output(path, folder=False)
+def _policy_folder(path: str) -> Path:
+    for name, mark in MARKS.items():
+        require_writable(Path(path) / name, mark)
+    return Path(path)
 
 
-def tune(flows: list[str], out: str, **options: Any) -> int:
+def tune(out: str, flows: list[str] | None = None, **options: Any) -> int:
     """train, harden and calibrate a detector on labelled flows, and report the recall that survives an attacker"""
     from aegislib.policy import tuning
-    from aegislib.policy.report import save_with_report
+    from aegislib.policy.policy_file import save_policy
+    from aegislib.policy.report import report_files
     from aegislib.policy.rerun import rerun_notebook
 
-    folder = _output(out, folder=True)
+    folder = _policy_folder(out)
     policy = tuning.tune(flows, **options)
-    print(summary := summary_text(policy.metrics))
-    save_with_report(policy, folder)
-    write_atomically(folder / "tune.ipynb", rerun_notebook(flows, options, folder, summary))
+    summary = summary_text(policy.metrics)
+    try:
+        save_policy(
+            policy, folder, report_files(policy) | {"tune.ipynb": rerun_notebook(flows, options, folder, summary)}
+        )
+    finally:
+        print(summary)
     print(f"The {out} folder holds the policy, metrics.json and the report: {folder / 'report.html'}")
     if useless := policy.metrics["verdict"]["no_better_than_chance"]:
         print("aegis: the detector is no better than chance: check the labels, and any held-out files", file=sys.stderr)
@@ -54,46 +61,55 @@ def score(folder: str, flows: list[str], out: str) -> None:
     from aegislib.policy.alerts import write_alerts
     from aegislib.policy.policy_file import load_policy
 
-    tally = write_alerts(load_policy(folder), flows, _new_file(out, folder, flows))
+    require_writable(Path(out), ALERTS_MARK)
+    tally = write_alerts(load_policy(folder), flows, out)
     repaired = f"; {tally.repaired:,} had a missing, infinite or negative value replaced" if tally.repaired else ""
     print(f"{tally.alerts:,} alerts among {tally.flows:,} flows are in {out}{repaired}")
 
 
-def evaluate(folder: str, flows: list[str], out: str | None = None, **options: Any) -> None:
+def evaluate(folder: str, flows: list[str] | None = None, out: str | None = None, **options: Any) -> None:
     """attack a saved policy on new labelled flows"""
     from aegislib.policy import evaluation
-    from aegislib.policy.policy_file import load_policy
+    from aegislib.policy.policy_file import load_policy, policy_path
     from aegislib.policy.report import metrics_json
 
-    target = None if out is None else _new_file(out, folder, flows)
+    if out is not None:
+        require_writable(Path(out), MARKS["metrics.json"])
+        if same_file(out, policy_path(folder).with_name("metrics.json")):
+            raise InputError(f"{out} holds the policy's own figures: choose another --out")
     metrics = evaluation.evaluate(load_policy(folder), flows, **options)
+    if out is not None:
+        write_atomically(out, metrics_json(metrics))
     print(summary_text(metrics))
     for row in metrics.get("by_size", [])[1:]:
         print(f"At {row['size']} times the budget, worst-case recall is {percent(row['worst_case_recall'])}.")
-    if target is not None:
-        write_atomically(target, metrics_json(metrics))
 
 
-def calibrate(folder: str, flows: list[str], **options: Any) -> None:
+def calibrate(folder: str, flows: list[str] | None = None, **options: Any) -> None:
     """reset a saved policy's threshold on your own benign traffic"""
     from aegislib.policy import calibration
-    from aegislib.policy.policy_file import load_policy
-    from aegislib.policy.report import save_with_report
+    from aegislib.policy.policy_file import load_policy, policy_path, save_policy
+    from aegislib.policy.report import report_files
 
-    target = _output(folder, folder=True)
-    old = load_policy(folder)
+    target, old = _policy_folder(folder), load_policy(folder)
+    require_writable(target / EARLIER_POLICY, MARKS["policy.safetensors"])
     new = calibration.calibrate(old, flows, **options)
-    if "detector" in new.metrics:
-        save_with_report(new, target)
-        print(f"{target / 'report.html'} lists the benign rows that set the new threshold.")
-    else:  # an exported blue champion, which has no report
-        new.save(target)
-    record = new.metrics["recalibration"]
+    record, report = new.metrics["recalibration"], report_files(new)
+    save_policy(new, target, {**report, EARLIER_POLICY: policy_path(folder).read_bytes()})
+    shutil.copymode(policy_path(folder), target / EARLIER_POLICY)
+    print(labels_text(record["labels"]))
     print(
         f"The threshold moved from {old.threshold:.6g} to {new.threshold:.6g}, for a cap of {percent(new.max_fpr)} on "
-        f"{record['benign_rows']:,} benign flows of the {record['rows']['read']:,} rows read.\n"
-        "Run `aegis evaluate` for the recall at this threshold."
+        f"{record['benign_rows']:,} benign flows. The policy as it was is in {target / EARLIER_POLICY}."
     )
+    if "clean_recall" in record:
+        print(
+            f"On its own test attacks, clean recall is now about {record['clean_recall']:.0%}; "
+            f"as tuned it was {new.metrics['clean_recall']:.0%}."
+        )
+    if report:
+        print(f"{target / 'report.html'} lists the benign rows that set the new threshold.")
+    print("Run `aegis evaluate` for the recall under attack at this threshold.")
 
 
 def _run_notebooks(folder: Path, notebooks: list[Path], parameters: dict[str, Any], at_once: int = 1) -> None:
@@ -119,7 +135,7 @@ def reproduce(profile: str, only: str | None = None, out: str | None = None, dat
     """compute every result, table and figure of the study"""
     from aegislib.study.notebooks import notebook_paths
 
-    folder = _output(out or f"runs/{profile}", folder=True)
+    folder = _run_folder(out or f"runs/{profile}")
     _run_notebooks(folder, notebook_paths(only), {"profile": profile, "mode": "compute", "data": data, **sweep})
 
 
@@ -127,7 +143,7 @@ def figures(folder: str | None = None, only: str | None = None) -> None:
     """redraw every table and figure from stored results; needs no data"""
     from aegislib.study.notebooks import notebook_paths
 
-    target = _output(folder or "runs/committed", folder=True)
+    target = _run_folder(folder or "runs/committed")
     if folder is None:
         shutil.copytree(shipped("results"), target / "results", dirs_exist_ok=True)
     computed = [

@@ -2,38 +2,80 @@
 
 import hashlib
 import os
+import re
+import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from aegislib.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
 
 PathLike = str | os.PathLike[str]
+MARKED_BYTES = 4_096
 # Spelt out, because `\s` sends pandas from Arrow's regular expressions to Python's, which are ten times slower.
 SPACE = "[\t-\r\x1c- \x85\xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000]"
 
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
-    """Yield a scratch path beside `path`. It takes the place of `path` only if the block succeeds."""
-    target = Path(path).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{uuid.uuid4().hex[:12]}-{target.name}")
+def replacing_all(*paths: PathLike) -> Iterator[list[Path]]:
+    """Yield a scratch path beside each of `paths`. They take their places, and their permissions, only if the block
+    succeeds and all are on disk."""
+    targets = [Path(path).expanduser().resolve() for path in paths]
+    scratches = [target.with_name(f".{uuid.uuid4().hex[:12]}-{target.name}") for target in targets]
     try:
-        yield scratch
-        with scratch.open("rb+") as written:
-            os.fsync(written.fileno())
-        scratch.replace(target)
+        for target, scratch in zip(targets, scratches, strict=True):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            scratch.touch(0o600 if target.exists() else 0o666)
+        yield scratches
+        for target, scratch in zip(targets, scratches, strict=True):
+            with scratch.open("rb+") as written:
+                os.fsync(written.fileno())
+            if target.exists():
+                shutil.copymode(target, scratch)
+        for target, scratch in zip(targets, scratches, strict=True):
+            scratch.replace(target)
     finally:
-        scratch.unlink(missing_ok=True)
+        for scratch in scratches:
+            scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    with replacing_all(path) as (scratch,):
+        yield scratch
+
+
+def write_all(contents: Mapping[Path, bytes | str]) -> None:
+    """Every file, or none."""
+    with replacing_all(*contents) as scratches:
+        for scratch, content in zip(scratches, contents.values(), strict=True):
+            scratch.write_bytes(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
 
 
 def write_atomically(path: PathLike, content: bytes | str) -> None:
-    with replacing(path) as scratch:
-        scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+    write_all({Path(path): content})
+
+
+def require_writable(path: Path, mark: bytes) -> None:
+    """Refuse, before any work, a file that could not be written, or that is not ours to replace.
+
+    mark: a regular expression that every file of ours of this kind matches near its start.
+    """
+    nearest = next(each for each in path.resolve().parents if each.exists())
+    if not nearest.is_dir() or (path.exists() and not path.is_file()):
+        raise InputError(f"cannot write {path}: {path if path.exists() else nearest} is in the way")
+    for each in (nearest, path):
+        if each.exists() and not (os.access(each, os.W_OK) and each.stat().st_mode & 0o222):
+            raise InputError(f"cannot write {path}: {each} is read-only")
+    if path.exists():
+        with path.open("rb") as file:
+            if (start := file.read(MARKED_BYTES)) and not re.search(mark, start):
+                raise InputError(f"{path} was not written by this command: move it, or choose another --out")
 
 
 def same_file(a: PathLike, b: PathLike) -> bool:

@@ -8,6 +8,7 @@ import aegislib
 from aegislib.flows.formats import column_tables
 from aegislib.images.mnist import load_digits
 from aegislib.images.training import train_digits
+from aegislib.policy.report import save_with_report
 
 
 def pytest_collection_modifyitems(config, items):
@@ -49,3 +50,9 @@ def as_written(flows):
 @pytest.fixture(scope="session")
 def policy(flows):
     return aegislib.tune(flows, queries=200)
+
+
+@pytest.fixture
+def saved(policy, tmp_path):
+    save_with_report(policy, tmp_path / "policy")
+    return tmp_path / "policy"

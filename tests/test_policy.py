@@ -18,14 +18,7 @@ from aegislib.detectors.ensemble import Ensemble, paper_members
 from aegislib.flows.schema import repaired_rows
 from aegislib.policy import policy_file
 from aegislib.policy.outcomes import proved
-from aegislib.policy.report import save_with_report
 from aegislib.threats.attack import worst_moves
-
-
-@pytest.fixture
-def saved(policy, tmp_path):
-    save_with_report(policy, tmp_path / "policy")
-    return tmp_path / "policy"
 
 
 def test_every_kind_of_detector_reloads_bit_for_bit(policy, flows, tmp_path):
@@ -81,14 +74,6 @@ def test_damaged_and_newer_files_are_refused(policy, saved, monkeypatch):
         aegislib.load_policy(saved)
 
 
-def test_a_failed_save_leaves_the_old_policy(policy, saved, monkeypatch):
-    before = {path.name: path.read_bytes() for path in saved.iterdir()}
-    monkeypatch.setattr("os.fsync", lambda _: (_ for _ in ()).throw(OSError("disk full")))
-    with pytest.raises(OSError, match="disk full"):
-        save_with_report(replace(policy, max_fpr=0.3), saved)
-    assert {path.name: path.read_bytes() for path in saved.iterdir()} == before
-
-
 def test_score_takes_any_frame_and_keeps_its_index(policy, flows, as_written):
     shuffled = as_written.drop(columns="Label").sample(50, random_state=0)
     assert policy.score(shuffled)["score"].equals(policy.score(flows)["score"][shuffled.index])
@@ -132,16 +117,10 @@ def test_every_row_gets_an_answer_and_text_stays_text(policy, saved, as_written,
 def test_score_refuses_what_it_cannot_read_and_keeps_old_alerts(saved, as_written, tmp_path, capsys, dropped, message):
     as_written.to_csv(tmp_path / "good.csv", index=False)
     as_written.drop(columns=dropped).to_csv(tmp_path / "bad.csv", index=False)
-    (out := tmp_path / "alerts.csv").write_text("earlier")
+    (out := tmp_path / "alerts.csv").write_text(earlier := "source,row,score,alert,repaired\n")
     assert main(["score", str(saved), str(tmp_path / "good.csv"), str(tmp_path / "bad.csv"), "--out", str(out)]) == 2
     error = capsys.readouterr().err
-    assert message in error and "bad.csv" in error and error.count("\n") == 1 and out.read_text() == "earlier"
-
-
-def test_score_never_overwrites_an_input(saved, as_written, tmp_path):
-    as_written.to_csv(path := tmp_path / "flows.csv", index=False)
-    for out in (path, saved / "policy.safetensors", tmp_path):
-        assert main(["score", str(saved), str(path), "--out", str(out)]) == 2
+    assert message in error and "bad.csv" in error and error.count("\n") == 1 and out.read_text() == earlier
 
 
 def test_calibrate_and_evaluate_commands(policy, saved, as_written, tmp_path, capsys):

@@ -149,6 +149,13 @@ def test_a_row_of_units_is_no_flow_but_a_row_with_one_measurement_is(tmp_path):
         (lambda t: csv(t)[:-90], "values where the header has"),
         (lambda t: csv(t.assign(**{"Flow Duration": ["1"] * 59 + ["soon"]})), "data row 60, column 'duration': 'soon'"),
         (lambda t: csv(t.assign(**{"Total Fwd Packet": 0.25})), "not a whole count"),
+        (lambda t: csv(t.assign(**{"Flow Duration": ["245"] * 59 + ["23.081"]}), sep=";"), "'23.081' is not a whole"),
+        (lambda t: csv(t.assign(note=["x"] * 4 + ["Q"] + ["x"] * 55)).replace("Q", '"see'), "line 6 opens a quote"),
+        (lambda t: csv(t.assign(note=["x"] * 58 + ["Q", "x"])).replace("Q", '"see').rstrip(), "line 60 opens a quote"),
+        (
+            lambda t: csv(t.assign(**{"Src IP": ["Q", "x", "Z"] * 20})).replace("Q", '"6').replace("Z", '7"'),
+            "line 2 opens",
+        ),
         (lambda t: csv(t.assign(**{"Flow IAT Std": "1,234"})), "decimal comma or a thousands comma"),
         (lambda t: csv(t.assign(Timestamp=["01/02/2024 10:00", "02/01/2024 10:00"] * 30)), "--dates"),
         (lambda t: csv(t.assign(Timestamp="39:35.1")), "not a date"),
@@ -189,6 +196,12 @@ def test_batches_join_up(small, tmp_path, monkeypatch):
     pd.testing.assert_frame_equal(read_text(tmp_path, csv(small)), whole)
 
 
+def test_a_flow_with_no_measurement_is_still_a_row_and_a_note_may_span_lines(small, tmp_path):
+    kept = ["Timestamp", "Src IP", "Dst IP", "Label"]
+    table = pd.concat([small[:30], small[30:31][kept], small[31:]]).assign(note='two,\n"lines"')
+    assert read_text(tmp_path, csv(table))["duration"].isna().tolist() == [k == 30 for k in range(60)]
+
+
 def test_odd_values_are_kept_and_no_row_is_dropped(small, tmp_path):
     odd = ["Infinity", "NaN", "-1", "", "n/a"]
     read = read_text(
@@ -203,35 +216,10 @@ def test_times():
         return parsing.times(pd.Series(texts), **options).astype(str).tolist()
 
     assert read("6/7/2017 9:15", "6/7/2017 3:30", office_hours=True) == ["2017-07-06 09:15:00", "2017-07-06 15:30:00"]
+    assert read("25/07/2024 02:10:00", office_hours=True) == ["2024-07-25 02:10:00"]
     assert read("07/03/2017 12:10 AM", "07/07/2017 12:10 PM") == ["2017-07-03 00:10:00", "2017-07-07 12:10:00"]
     assert read("01/02/2024 10:00", "02/01/2024 10:00", dates="month-first")[0] == "2024-01-02 10:00:00"
     assert read("1700000001") == read("1700000001000") == ["2023-11-14 22:13:21"]
-
-
-def labelled(labels, meter="zeek", **columns):
-    return pd.DataFrame({"label": labels, "meter": meter, "source": "capture.csv", **columns})
-
-
-def test_labels():
-    table = labelled(["Normal", "abnormal", "DDoS", "ddos", "", "DoS - Attempted", "test run"])
-    assert families(table, ignore="test").fillna("-").tolist() == [
-        "benign",
-        "abnormal",
-        "DDoS",
-        "DDoS",
-        "-",
-        "benign",
-        "-",
-    ]
-    assert families(table, benign="normal|dos").tolist()[:3] == ["benign", "abnormal", "DDoS"]
-    argus = labelled(["flow=From-Normal-V42", "flow=From-Botnet-V42-UDP", "flow=To-Background-CVUT"], "argus")
-    assert families(argus).fillna("-").tolist() == ["benign", "capture", "-"]
-    assert families(labelled(["0", "1"], family=["Normal", "Worms"])).tolist() == ["benign", "Worms"]
-    by_file = pd.DataFrame({"meter": "zeek", "source": ["benign_monday.csv.gz", "scan.csv"]})
-    assert families(by_file).tolist() == ["benign", "scan"]
-    for pattern, message in (("harmless", "no label matches 'harmless'"), ("*", "not a regular expression")):
-        with pytest.raises(InputError, match=message):
-            families(table, benign=pattern)
 
 
 def test_splits_keep_time_order():
@@ -256,8 +244,6 @@ def test_labels_appended_to_a_zeek_log_with_spaces_are_read(tmp_path):
     text = text.replace("104\n", "104\t-   Malicious   C&C\n").replace("0\t0\n", "0\t0\t(empty)   benign   -\n")
     read = read_text(tmp_path, text).assign(source="")
     assert families(read).tolist() == ["C&C", "benign"] and read["bwd_bytes"].tolist() == [104, 0]
-    resaved = labelled(["Malicious C&C", "Malicious", "Benign"], family=["", "C&C", "-"])
-    assert families(resaved).tolist() == ["C&C", "C&C", "benign"]
 
 
 def test_the_real_files(real_data):

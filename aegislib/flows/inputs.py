@@ -1,41 +1,62 @@
-"""Reading flows to train on beside flows to test on, with no flow on both sides."""
+"""Reading a command's several inputs into one table: flows, files that are all of one class, and held-out files."""
+
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
 
 from aegislib.errors import InputError
 from aegislib.flows import parsing
+from aegislib.flows.dataset import ABOUT
 from aegislib.flows.formats import LABELS, Dialect, measured
 from aegislib.flows.reading import Flows, gather_flows, meter_of, same_kind
 
 ENDS = ("src_ip", "src_port", "dst_ip", "dst_port")
 
 
-def _also_held_out(flows: pd.DataFrame, held_out: pd.DataFrame) -> np.ndarray:
-    """For each of `flows`, whether it is one of `held_out`. Each of those matches one copy at most.
+def _in_both(flows: pd.DataFrame, more: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of each, whether it is also a flow of the other. A row matches one copy at most.
 
     A time or a source port tells one flow from another that measures the same. With neither, equal rows may be mere
-    repeats, so they match only where a whole held-out file does.
+    repeats, so they match only where a whole file of `more` does.
     """
-    shared = [
-        name for name in (*measured(meter_of(flows), flows), "timestamp", *ENDS) if name in flows and name in held_out
-    ]
+    names = (*measured(meter_of(flows), flows), "timestamp", *ENDS)
+    shared = [name for name in names if name in flows and name in more]
 
     def numbered(table: pd.DataFrame) -> pd.MultiIndex:
         ends = {name: parsing.labels(table[name]).array for name in ENDS if name in shared}
         key = pd.util.hash_pandas_object(table[shared].assign(**ends), index=False).reset_index(drop=True)
         return pd.MultiIndex.from_arrays([key, key.groupby(key).cumcount()])
 
-    ours, theirs = numbered(flows), numbered(held_out)
+    ours, theirs = numbered(flows), numbered(more)
+    found = theirs.isin(ours)
     if {"timestamp", "src_port"}.isdisjoint(shared):
-        theirs = theirs[pd.Series(theirs.isin(ours)).groupby(held_out["source"].array).transform("all")]
-    return ours.isin(theirs)
+        found = pd.Series(found).groupby(more["source"].array).transform("all").to_numpy()
+    return ours.isin(theirs[found]), found
 
 
-def gather_with_hold_out(flows: Flows, hold_out: Flows, dialect: Dialect) -> tuple[pd.DataFrame, np.ndarray]:
-    """Both in one table, and which of its rows are held out. A flow that is among both is only held out."""
-    kept, held = same_kind([gather_flows(each, dialect, (*LABELS, "timestamp", *ENDS)) for each in (flows, hold_out)])
-    kept = kept[~_also_held_out(kept, held)]
-    if not len(kept):
-        raise InputError("every flow is held out, so there is nothing to train on")
-    return pd.concat([kept, held]), np.arange(len(kept) + len(held)) >= len(kept)
+def gather_inputs(
+    flows: Flows | None,
+    marked: dict[str, Flows | None],
+    dialect: Dialect,
+    read: Collection[str] | None = None,
+    *,
+    parse_times: bool = True,
+) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+    """`flows` and the `marked` inputs in one table, and for each mark which of its rows have it.
+
+    A flow that is in several inputs is there once, with the marks of them all.
+    """
+    inputs = {name: each for name, each in {"": flows, **marked}.items() if each is not None}
+    if not inputs:
+        raise InputError("no input file was given")
+    keep = (*LABELS, *ABOUT, *(ENDS if len(inputs) > 1 else ()))
+    table, *others = same_kind(
+        [gather_flows(each, dialect, keep, read, parse_times=parse_times) for each in inputs.values()]
+    )
+    marks = {name: np.full(len(table), name == next(iter(inputs))) for name in marked}
+    for name, more in zip(list(inputs)[1:], others, strict=True):
+        marks[name], known = _in_both(table, more)
+        table = pd.concat([table, more[~known]])
+        marks = {each: np.r_[rows, np.full((~known).sum(), each == name)] for each, rows in marks.items()}
+    return table, marks

@@ -1,28 +1,43 @@
-"""Which rows are benign, which are attacks and of what family, and which to ignore."""
+"""Which rows are benign, which are attacks and of what family, and which are unlabelled. In doubt, it refuses."""
 
 import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from aegislib.errors import InputError
+from aegislib.flows.formats import LABELS, key
 from aegislib.flows.meters import METERS
 
 BENIGN = "benign"
-# The corrected CICIDS2017's authors count "- Attempted" flows as benign. CTU-13's background is unlabelled.
-DEFAULT_BENIGN = r"^(benign|normal|0|false)$|(from|to)-normal|attempted$"
-DEFAULT_IGNORE = r"^(flow=.*)?background"
+BENIGN_WORDS = r"benign|normal|legit(imate)?|(non|not|no)[\W_]?(malicious|attack)"
+DEFAULT_BENIGN = rf"^({BENIGN_WORDS}|0|false)([\W_](traffic|flows?))?$|^(flow=)?(from|to)-normal"  # the last: CTU-13
+UNLABELLED = (
+    r"^(\W*|n/?a|nan|null|\(empty\)|unknown|unlabell?ed|no ?label|needmanuallabel|background|flow=.*background.*)$"
+)
+ATTACK_WORDS = r"^(1|true)$|attack|malicious|malware|botnet"
+LABEL_COLUMNS = (
+    r"(?!ipv6flow).*label.*|class(name)?|category|(is)?(attack|malicious)(cat|type|name)?|tag|target|verdict|y"
+)
+NUMBER = r"[-+]?\d+(\.\d+)?"
 MAX_FAMILIES = 1_000
+LISTED_LABELS = 20
 
 
-def _matching(names: pd.Index, pattern: str, what: str) -> np.ndarray:
-    """A regular expression, in any letter case, on whole words: `normal` does not match `abnormal`."""
+def _matching(names: pd.Index, pattern: str, what: str = "") -> np.ndarray:
+    """A regular expression, in any letter case, on whole words that are not negated, and on whole numbers.
+
+    So `normal` matches neither `abnormal` nor `non-normal`, and `1` does not match `-1`.
+    """
+    start = r"(?<![^\W_])"
     try:
-        expression = re.compile(rf"(?<![^\W_])(?:{pattern})(?![^\W_])", re.IGNORECASE)
+        expression = re.compile(rf"{start}(?<!{start}no[nt][\W_])(?:{pattern})(?![^\W_])", re.IGNORECASE)
     except re.error as error:
         raise InputError(f"the {what} pattern {pattern!r} is not a regular expression: {error.msg}") from None
-    return np.array([name == pattern or bool(expression.search(name)) for name in names], bool)
+    found = (expression.fullmatch(name) if re.fullmatch(NUMBER, name) else expression.search(name) for name in names)
+    return np.array([name == pattern or bool(match) for name, match in zip(names, found, strict=True)], bool)
 
 
 def _listed(names: pd.Index) -> str:
@@ -41,45 +56,148 @@ def file_stems(flows: pd.DataFrame) -> pd.Series:
     return flows["source"].map(stems)
 
 
-def families(
-    flows: pd.DataFrame, benign: str | None = None, ignore: str | None = None, *, needs_benign: bool = True
-) -> pd.Series:
-    """For each row, "benign" or its attack family; NaN where the label is empty or ignored.
+def _by_file(flows: pd.DataFrame) -> bool:
+    """With no label column, the files are taken as one per class, and their names are the labels."""
+    return "label" not in flows or bool(flows["label"].isna().all())
 
-    With no label column, the files are taken as one per class, and their names are the labels.
-    needs_benign: it is an error if no label is benign.
-    """
-    by_file = "label" not in flows
+
+def _benign_labels(names: pd.Index, meter: str, left_out: np.ndarray) -> np.ndarray:
+    """Where the user has named none."""
+    if (names.str.fullmatch(NUMBER) & ~left_out).sum() > 2:
+        raise InputError(f"the labels are numbers ({_listed(names)}): say which is benign, with --benign")
+    is_benign = _matching(names, DEFAULT_BENIGN)
+    if ending := METERS[meter].benign_ending:
+        is_benign |= names.str.endswith(ending)
+    if (doubtful := _matching(names, BENIGN_WORDS) & ~is_benign & ~left_out).any():
+        raise InputError(
+            f"{_listed(names[doubtful])} may be benign or an attack: name every benign label with --benign"
+        )
+    return is_benign
+
+
+def _as_labelled(flows: pd.DataFrame, benign: str | None, ignore: str | None) -> tuple[pd.Series, pd.Series]:
+    """Each row's label as written, and "benign", its family as written, or NaN."""
+    by_file, meter = _by_file(flows), flows["meter"].iat[0]
     if not by_file and flows["label"].isna().any():  # only a file without the column leaves it undefined
-        unlabelled = flows["source"][flows["label"].isna().to_numpy()].iat[0]
-        raise InputError(f"{unlabelled} has no label column, and other files have one")
-    if by_file and flows["source"].nunique() < 2:
-        raise InputError("no label column was found: name it with --label, or give one file per class")
-    codes, names = pd.factorize(file_stems(flows) if by_file else flows["label"], sort=True)
+        source = flows["source"][flows["label"].isna().to_numpy()].iat[0]
+        raise InputError(
+            f"{source} has no label column, and other files have one: give it with --benign-files or --attack-files"
+        )
+    written = file_stems(flows) if by_file else flows["label"]
+    codes, names = pd.factorize(written, sort=True)
     if len(names) > 10 * MAX_FAMILIES:
         raise InputError(f"the label column has {len(names):,} distinct values, so it is not a label")
-    is_benign = _matching(names, benign or (BENIGN + "|normal" if by_file else DEFAULT_BENIGN), "benign")
-    ignored = _matching(names, DEFAULT_IGNORE, "ignore") & ~is_benign | (names == "")
-    if ignore:
-        ignored |= _matching(names, ignore, "ignore")
-    if needs_benign and not is_benign.any() and not ignored.all():
-        seen = "no label column, and no file name" if by_file else "no label"
-        wanted = f"matches {benign!r}" if benign else "looks benign"
-        raise InputError(
-            f"{seen} {wanted}, so there is only one class: "
-            f"add benign flows, or choose among {_listed(names)} with --benign"
-        )
+    ignored = _matching(names, ignore, "ignore") if ignore else np.zeros(len(names), bool)
+    unlabelled = _matching(names, UNLABELLED)
+    if benign or by_file:
+        is_benign = _matching(names, benign or BENIGN_WORDS, "benign") & (names != "")
+    else:
+        is_benign = _benign_labels(names, meter, ignored | unlabelled)
 
-    family = pd.Series(names[codes], flows.index)
-    if METERS[flows["meter"].iat[0]].family_by_file:
+    family = written
+    if METERS[meter].family_by_file:
         family = file_stems(flows).mask(lambda stem: stem == "", "attack")
     elif "family" in flows:
-        family = flows["family"].mask(flows["family"].fillna("").isin(["", "-", "(empty)"]), family)
-    spellings = family[~(is_benign | ignored)[codes]].drop_duplicates().sort_values()
+        family = flows["family"].mask(flows["family"].fillna("").isin(["", "-", "(empty)"]), written)
+    return written, _tidied(family, ~(is_benign | ignored | unlabelled)[codes]).mask(
+        (is_benign & ~ignored)[codes], BENIGN
+    )
+
+
+def _tidied(family: pd.Series, is_attack: np.ndarray) -> pd.Series:
+    """One spelling for each attack family, and NaN on the other rows."""
+    spellings = family[is_attack].drop_duplicates().sort_values()
     if len(spellings) > MAX_FAMILIES:
         raise InputError(f"{len(spellings):,} attack families is past the limit of {MAX_FAMILIES:,}: check --label")
     tidy = spellings.str.replace(r"(?i)^malicious +", "", regex=True)  # IoT-23, once saved again as CSV
     tidy = tidy.groupby(tidy.str.casefold().to_numpy()).transform("first")
     tidy = tidy.mask(tidy.str.casefold() == BENIGN, "labelled " + tidy)
-    family = family.map(dict(zip(spellings, tidy, strict=True))).astype("str")
-    return family.mask(is_benign[codes], BENIGN).mask(ignored[codes])
+    return family.map(dict(zip(spellings, tidy, strict=True))).astype("str").where(is_attack)
+
+
+def families(
+    flows: pd.DataFrame,
+    benign: str | None = None,
+    ignore: str | None = None,
+    *,
+    benign_files: np.ndarray | None = None,
+    attack_files: np.ndarray | None = None,
+    known_attacks: Collection[str] | None = None,
+) -> pd.Series:
+    """For each row, "benign" or its attack family; NaN where it is unlabelled or ignored.
+
+    benign_files, attack_files: the rows of files that the user says are all of that class.
+    known_attacks: if given, no label need be benign where all are these families, or plainly say attack.
+    """
+    none = np.zeros(len(flows), bool)
+    harmless, hostile = (none if rows is None else rows for rows in (benign_files, attack_files))
+    if (harmless & hostile).any():
+        raise InputError(f"{flows['source'][harmless & hostile].iat[0]} is among both the benign and the attack files")
+    family = _tidied(file_stems(flows).replace("", "attack"), hostile).mask(harmless, BENIGN)
+    if (rest := ~harmless & ~hostile).any():
+        own = flows if rest.all() else flows[rest]
+        if _by_file(own) and (own["source"].nunique() < 2 or not rest.all()):
+            raise InputError(
+                "no label column was found: name it with --label, or use --benign-files and --attack-files"
+            )
+        written, named = _as_labelled(own, benign, ignore)
+        if not (named == BENIGN).any():
+            _require_plain_attacks(written, named, benign, known_attacks, bool(harmless.any()))
+        family[rest] = named.array
+    return family
+
+
+def _require_plain_attacks(
+    written: pd.Series, family: pd.Series, benign: str | None, known: Collection[str] | None, benign_elsewhere: bool
+) -> None:
+    """No label is benign. A word for benign that we do not know would then pass for an attack."""
+    names = pd.Index(written[family.notna() & ~family.isin(known or ())].unique()).sort_values()
+    one_class_will_do = known is not None or benign_elsewhere
+    unclear = names[~_matching(names, ATTACK_WORDS)] if one_class_will_do else names
+    if benign and len(unclear):
+        raise InputError(f"no label matches {benign!r}: choose among {_listed(unclear)}")
+    if len(unclear):
+        raise InputError(
+            f"no label looks benign, so there may be only one class: if any of {_listed(unclear)} is benign, name it "
+            "with --benign; if none is, give the files with --attack-files, and any benign ones with --benign-files"
+        )
+
+
+def benign_rows(flows: pd.DataFrame, columns: Iterable[str], benign: str | None, ignore: str | None) -> pd.Series:
+    """As `families`, for flows that are offered as benign. A file with no label is then all benign, unless the files'
+    names mark only some as benign. columns: the names of all the input's columns."""
+    suspects = [name for name in columns if name not in LABELS and re.fullmatch(LABEL_COLUMNS, key(name))]
+    if suspects and ("label" not in flows or flows["label"].isna().any()):
+        raise InputError(
+            f"the column {suspects[0]!r} may hold labels: name it with --label, or say that every flow is benign "
+            "with --benign-files"
+        )
+    if "family" in flows and "label" not in flows:
+        flows = flows.assign(label=flows["family"])
+    codes, names = pd.factorize(flows["label"].fillna("") if "label" in flows else pd.Series("", flows.index))
+    blank = _matching(names, UNLABELLED) & ~_matching(names, "|".join(filter(None, ["background", ignore])), "ignore")
+    plain = pd.Series(blank[codes]).groupby(flows["source"].array).transform("all").to_numpy()
+    stems = file_stems(flows)
+    named = stems.isin((each := pd.Index(stems[plain].unique()))[_matching(each, benign or BENIGN_WORDS, "benign")])
+    family = pd.Series(BENIGN, flows.index).where(named | ~named.any(), stems)
+    if not plain.all():
+        family[~plain] = families(flows[~plain], benign, ignore, known_attacks=()).array
+    return family
+
+
+def label_account(flows: pd.DataFrame, family: pd.Series) -> dict[str, dict[str, int]]:
+    """How many rows of each label were taken as benign, as attacks and as unlabelled. Rare labels are summed."""
+    written = (flows["label"] if "label" in flows else pd.Series(None, flows.index, "str")).fillna(flows["source"])
+    counts = pd.DataFrame({"label": written.array, "family": family.array}).value_counts(dropna=False).reset_index()
+    kind = np.where(counts["family"].isna(), "unlabelled", np.where(counts["family"] == BENIGN, BENIGN, "attack"))
+    counts["label"] = counts["label"].mask(kind == "attack", counts["family"])
+    account = {}
+    for name in (BENIGN, "attack", "unlabelled"):
+        rows = counts[kind == name].groupby("label")["count"].sum().sort_values(ascending=False, kind="stable")
+        others = (
+            {f"{len(rows) - LISTED_LABELS} others": int(rows[LISTED_LABELS:].sum())}
+            if len(rows) > LISTED_LABELS
+            else {}
+        )
+        account[name] = rows[:LISTED_LABELS].to_dict() | others
+    return account

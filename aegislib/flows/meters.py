@@ -49,7 +49,9 @@ class Meter:
     of_flows: False for a table of numbers that are not flows.
     family_by_file: its labels describe single flows, so each capture is one attack family.
     states_in_words: it never writes a state as a number, so a file that does was label-encoded.
-    office_hours: its clock may have 12 hours and no AM or PM.
+    benign_ending: its authors end the labels of harmless attempts at an attack so, and count them as benign.
+    office_hours: it wrote the original CICIDS2017, whose clock has 12 hours and no AM or PM.
+    whole_duration: it writes whole microseconds, so a fraction means other units, or a thousands point.
     """
 
     name: str
@@ -65,7 +67,9 @@ class Meter:
     of_flows: bool = True
     family_by_file: bool = False
     states_in_words: bool = False
+    benign_ending: str = ""
     office_hours: bool = False
+    whole_duration: bool = False
 
 
 LAYERS: dict[str, dict[str, Any]] = {
@@ -73,7 +77,12 @@ LAYERS: dict[str, dict[str, Any]] = {
     "ip": {"headers": Headers(40, 28, 52, 72), "size_cap": 1500},
     "frame": {"headers": Headers(54, 42, 66, 86), "size_cap": 1514},
 }
-_CIC: dict[str, Any] = {"needs": (COUNTS + STATISTICS,), "timeouts": Timeouts(120e6), "icmp_payload": False}
+_CIC: dict[str, Any] = {
+    "needs": (COUNTS + STATISTICS,),
+    "timeouts": Timeouts(120e6),
+    "icmp_payload": False,
+    "whole_duration": True,
+}
 METERS = {
     meter.name: meter
     for meter in (
@@ -81,6 +90,7 @@ METERS = {
             "cicflowmeter-corrected",
             "cicflowmeter",
             marks=("fwd_rst_flags", "bwd_rst_flags", "icmp_code", "icmp_type", "tcp_flow_time"),
+            benign_ending=" - Attempted",
             **_CIC,
         ),
         Meter(

@@ -15,6 +15,7 @@ from aegislib.files import SPACE
 MISSING = ["", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "(empty)", "#div/0!", "#num!"]
 PROTOCOLS = {"icmp": 1, "igmp": 2, "tcp": 6, "udp": 17, "gre": 47, "esp": 50, "ipv6-icmp": 58, "ospf": 89, "sctp": 132}
 OTHER_PROTOCOL = 255
+CICIDS2017_DAYS = ("2017-07-03", "2017-07-08")
 
 
 def _refuse(column: pd.Series, bad: pd.Series | np.ndarray, name: str, problem: str) -> NoReturn:
@@ -91,7 +92,7 @@ def times(column: pd.Series, dates: str | None = None, *, office_hours: bool = F
 
     dates: "day-first" or "month-first". Without it, 03/07/2017 is read the way that every value allows. If both
         do, it is read the way that makes the capture shorter, provided that both put the rows in one order.
-    office_hours: such dates may come with a 12-hour clock and no AM or PM, as in the original CICIDS2017.
+    office_hours: if they are the days of CICIDS2017, a time before 8 with no AM or PM is in the afternoon.
     """
     if column.dtype.kind == "M":
         return pd.to_datetime(column, utc=True).dt.tz_localize(None).dt.as_unit("us")
@@ -117,7 +118,7 @@ def times(column: pd.Series, dates: str | None = None, *, office_hours: bool = F
         _refuse(column, differs, "timestamp", "could be day-first or month-first: say which with --dates")
     moments = min(valid, key=lambda reading: reading.max() - reading.min())
     bare = is_short & ~text.str.contains(r"(?i)m$", na=False)
-    if office_hours and moments[bare].dt.hour.between(1, 12).all():
+    if office_hours and moments[bare].between(*CICIDS2017_DAYS).all() and moments[bare].dt.hour.between(1, 12).all():
         moments = moments.mask(bare & (moments.dt.hour < 8), moments + pd.Timedelta(hours=12))
     return moments
 

@@ -49,15 +49,14 @@ def _table_layout(table: Table, dialect: Dialect) -> Layout:
     return layout_of(table.header, dialect)
 
 
-def read_measurement(column: pd.Series, name: str, meter: Meter, scale: float) -> np.ndarray:
+def read_measurement(column: pd.Series, name: str, meter: Meter, scale: float, whole_duration: bool) -> np.ndarray:
     """One column that a detector reads, as float64 in our units."""
     if not meter.of_flows:
         return parsing.numbers(column, name)
     if name == "protocol":
         return parsing.protocols(column)
-    numbers = parsing.numbers(
-        column, name, whole=name.endswith(("packets", "bytes", "_flags", "length_max", "length_min"))
-    )
+    is_count = name.endswith(("packets", "bytes", "_flags", "length_max", "length_min"))
+    numbers = parsing.numbers(column, name, whole=is_count or (name == "duration" and whole_duration))
     return numbers if scale == 1 else np.rint(numbers * scale)
 
 
@@ -67,7 +66,8 @@ def _canonical(raw: pd.DataFrame, layout: Layout, source: str) -> pd.DataFrame:
     found = {name: (raw[place], scale) for name, (place, scale) in layout.fields.items() if place in raw}
     read = measured(meter, found)
     frame = {name: column for name, (column, _) in found.items()}
-    frame |= {name: read_measurement(found[name][0], name, meter, found[name][1]) for name in read}
+    whole = meter.whole_duration and not layout.canonical
+    frame |= {name: read_measurement(found[name][0], name, meter, found[name][1], whole) for name in read}
     frame |= {name: parsing.labels(found[name][0]) for name in LABELS if name in found}
     if not layout.canonical and "protocol" in frame and hides_protocols(meter, frame.get("state")):
         codebook = PROTOCOL_CODES.get(source.rpartition("/")[2].partition(".")[0], {})
@@ -86,6 +86,11 @@ def hides_protocols(meter: Meter, states: pd.Series | None) -> bool:
 
 def paths_of(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
     return [paths] if isinstance(paths, str) or not isinstance(paths, Iterable) else list(paths)
+
+
+def listed(flows: Flows | None) -> pd.DataFrame | list[PathLike] | None:
+    """In a form that can be read twice."""
+    return flows if flows is None or isinstance(flows, pd.DataFrame) else paths_of(flows)
 
 
 def _sources(flows: Flows, dialect: Dialect) -> Iterator[tuple[Table, Layout]]:
@@ -128,8 +133,8 @@ def flow_batches(
         wanted = {*(layout.fields if keep is None else keep), *measures, "source"}
         wanted |= {"state"} if layout.meter.states_in_words else set()
         positions = _places(layout, wanted) or [0]
-        # Every flow has some measurement, but a row of another table may have only its label.
-        measurements = _places(layout, measures) if layout.meter.of_flows else []
+        # A line with no measurement, destination or label is a note. A row of another table may have any one value.
+        measurements = _places(layout, {*measures, *wanted & {"dst_ip", "label"}}) if layout.meter.of_flows else []
         with errors_named(table.name):
             for raw in table.batches(positions, measurements or positions):
                 yield _canonical(raw, layout, table.name)

@@ -27,6 +27,7 @@ import pyarrow.parquet
 from aegislib.errors import InputError
 from aegislib.files import PathLike
 from aegislib.flows.formats import key
+from aegislib.flows.quotes import CountedLines, refuse_swallowed_rows
 
 MAX_COLUMNS = 2_000
 HEAD_BYTES = 1 << 20  # the header and the first row lie within this many bytes
@@ -87,7 +88,8 @@ def _distinct_names(files: list[Path]) -> list[str]:
     for path in files:
         folders[path.name].append(path.absolute().parent)
     shared = {name: os.path.commonpath(each) for name, each in folders.items()}
-    return [path.absolute().relative_to(shared[path.name]).as_posix() for path in files]
+    names = (path.absolute().relative_to(shared[path.name]).as_posix() for path in files)
+    return [os.fsencode(name).decode(errors="backslashreplace") for name in names]
 
 
 def open_tables(paths: Iterable[PathLike], known: set[str]) -> Iterator[Table]:
@@ -179,6 +181,7 @@ def _text_table(name: str, opener: Callable[[], IO[bytes]], known: set[str]) -> 
 
     def batches(positions: list[int], measurements: list[int]) -> Iterator[pd.DataFrame]:
         ragged: list[Any] = []
+        parsed = number + 1  # lines
 
         def on_ragged_row(row: Any) -> str:
             if is_filler(row.text):
@@ -188,6 +191,8 @@ def _text_table(name: str, opener: Callable[[], IO[bytes]], known: set[str]) -> 
 
         def data_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
             """Trimmed, and without totals, notes, gaps or repeats of the header. One column clears most batches."""
+            nonlocal parsed
+            parsed += batch.num_rows
             totals = pc.match_substring_regex(batch["0"], TOTAL, ignore_case=True)
             batch = (batch.filter(pc.invert(totals)) if pc.any(totals).as_py() else batch).select(wanted)
             batch = pa.record_batch([pc.ascii_trim_whitespace(column) for column in batch.columns], batch.schema.names)
@@ -203,9 +208,10 @@ def _text_table(name: str, opener: Callable[[], IO[bytes]], known: set[str]) -> 
         read = {0, *(min(position, len(names) - 1) for position in positions), *([len(names) - 1] if appended else [])}
         types = dict.fromkeys(map(str, sorted(read)), pa.string())
         with opener() as stream:
+            counted = CountedLines(codecs.EncodedFile(stream, "utf-8", "utf-8-sig", "backslashreplace"))
             try:
                 reader = pyarrow.csv.open_csv(
-                    codecs.EncodedFile(stream, "utf-8", "utf-8-sig", "backslashreplace"),
+                    counted,
                     pyarrow.csv.ReadOptions(column_names=names, skip_rows=number + 1, block_size=BATCH_BYTES),
                     pyarrow.csv.ParseOptions(
                         delimiter=separator,
@@ -223,6 +229,9 @@ def _text_table(name: str, opener: Callable[[], IO[bytes]], known: set[str]) -> 
                     f"the row that starts {ragged[0].text[:60]!r} has {ragged[0].actual_columns} values "
                     f"where the header has {len(names)}"
                 ) from None
+        if counted.quoted and counted.lines > parsed and not zeek:
+            with opener() as stream:
+                refuse_swallowed_rows(_text(stream), separator, len(names))
 
     has_rows = any(not is_filler(line) for line in lines[number + 1 :]) or len(lines) == HEAD_LINES
     return Table(name, tuple(header), batches if has_rows else lambda *_: iter(()))

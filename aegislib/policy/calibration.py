@@ -8,8 +8,8 @@ import pandas as pd
 
 from aegislib.detectors.cap import CONFIDENCE, capped_threshold, checked_cap, require_benign
 from aegislib.flows.dataset import Dataset, dataset_of
-from aegislib.flows.labels import BENIGN, families
-from aegislib.flows.reading import Flows
+from aegislib.flows.labels import BENIGN, benign_rows, label_account
+from aegislib.flows.reading import Flows, column_names, listed
 from aegislib.policy.evaluation import flows_for
 from aegislib.policy.policy import Policy
 
@@ -32,8 +32,9 @@ def calibration_record(benign: Dataset, scores: np.ndarray, threshold: float) ->
 
 def calibrate(
     policy: Policy,
-    flows: Flows,
+    flows: Flows | None = None,
     *,
+    benign_files: Flows | None = None,
     max_fpr: float | None = None,
     label: str | None = None,
     benign: str | None = None,
@@ -41,24 +42,29 @@ def calibrate(
 ) -> Policy:
     """A copy of `policy` whose threshold keeps the false-positive cap on traffic like `flows`.
 
-    Unlabelled files are taken as all benign; of labelled ones, only the benign rows count. They should be
+    Of labelled files only the benign rows count. Unlabelled ones are taken as all benign or, where the names of
+    some say so, only those. They should be
     rows that the policy did not train on. The new threshold is described in `metrics["recalibration"]`; the other
     metrics still describe the threshold that they were measured at.
     """
     max_fpr = checked_cap(policy.max_fpr if max_fpr is None else max_fpr)
-    table, schema = flows_for(policy, flows, label), policy.threat.schema
-    # CICFlowMeter writes a placeholder where nobody has labelled the flows.
-    written = table["label"].fillna("") if "label" in table else pd.Series("", table.index)
-    blank = written.str.fullmatch(r"(?i)|no ?label|needmanuallabel")
-    unlabelled = blank.groupby(table["source"].array).transform("all").to_numpy()
-    family = pd.Series(BENIGN, table.index)
-    if not unlabelled.all():
-        named = families(table.assign(label=written.array), benign or policy.benign, ignore or policy.ignore)
-        family = family.where((named == BENIGN).to_numpy() | unlabelled)
-    data, account = dataset_of(table, family, schema)
+    flows, schema = listed(flows), policy.threat.schema
+    table, marks = flows_for(policy, flows, {"benign_files": benign_files}, label)
+    family, rest = pd.Series(BENIGN, table.index), ~marks["benign_files"]
+    if flows is not None and rest.any():
+        columns = column_names(flows, replace(policy.dialect, label=label or policy.dialect.label))
+        family[rest] = benign_rows(table[rest], columns, benign or policy.benign, ignore or policy.ignore).array
+    data, account = dataset_of(table, family.where(family == BENIGN), schema)
     require_benign(account["distinct"], max_fpr)
     scores = schema.scores(policy.detector.score, data.rows).numpy()
     detector = policy.detector.at(float(capped_threshold(scores, data.blocks(), max_fpr)))
     record = calibration_record(data, scores, detector.threshold)
-    record |= {"threshold": detector.threshold, "max_fpr": max_fpr, "rows": account}
+    record |= {
+        "threshold": detector.threshold,
+        "max_fpr": max_fpr,
+        "rows": account,
+        "labels": label_account(table, family),
+    }
+    if quantiles := policy.metrics.get("attack_score_quantiles"):
+        record["clean_recall"] = float(np.mean(np.array(quantiles) > detector.threshold))
     return replace(policy, detector=detector, max_fpr=max_fpr, metrics=policy.metrics | {"recalibration": record})

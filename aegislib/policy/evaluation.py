@@ -3,21 +3,24 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from aegislib.errors import InputError, whole_number
-from aegislib.flows.dataset import ABOUT, dataset_of
-from aegislib.flows.formats import LABELS
-from aegislib.flows.labels import families, require_label
-from aegislib.flows.reading import Flows, gather_flows, with_times
+from aegislib.flows.dataset import dataset_of
+from aegislib.flows.inputs import gather_inputs
+from aegislib.flows.labels import families, label_account, require_label
+from aegislib.flows.reading import Flows, with_times
 from aegislib.policy.effort import Effort
 from aegislib.policy.measures import measure
 from aegislib.policy.policy import METRICS_VERSION, Policy
 from aegislib.policy.verdict import verdict
 
 
-def flows_for(policy: Policy, flows: Flows, label: str | None) -> pd.DataFrame:
-    """Read `flows` the way the policy's own were read, and check that it can score them.
+def flows_for(
+    policy: Policy, flows: Flows | None, marked: dict[str, Flows | None], label: str | None
+) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
+    """`gather_inputs`, read the way the policy's own flows were, if it can score them.
 
     No rate depends on times, so flows whose times cannot be read are taken as having none.
     """
@@ -25,19 +28,21 @@ def flows_for(policy: Policy, flows: Flows, label: str | None) -> pd.DataFrame:
         raise InputError("this policy scores windows, and only a policy on single flows can be evaluated or calibrated")
     renamed = isinstance(flows, pd.DataFrame) and "meter" in flows and policy.dialect.label not in flows
     dialect = replace(policy.dialect, label=label or (None if renamed else policy.dialect.label))
-    table = gather_flows(flows, dialect, (*LABELS, *ABOUT), policy.threat.schema.columns, parse_times=False)
+    table, marks = gather_inputs(flows, marked, dialect, policy.threat.schema.columns, parse_times=False)
     policy.check(table)
     require_label(table, label)
     try:
-        return with_times(table, dialect)
+        return with_times(table, dialect), marks
     except InputError:
-        return table.drop(columns="timestamp")
+        return table.drop(columns="timestamp"), marks
 
 
 def evaluate(
     policy: Policy,
-    flows: Flows,
+    flows: Flows | None = None,
     *,
+    benign_files: Flows | None = None,
+    attack_files: Flows | None = None,
     label: str | None = None,
     benign: str | None = None,
     ignore: str | None = None,
@@ -55,8 +60,9 @@ def evaluate(
     changes = {"pad": pad, "packets": packets, "delay": delay, "reshape": reshape}
     threat = policy.threat.with_budget(**{name: value for name, value in changes.items() if value is not None})
     effort, seed = Effort(queries), whole_number("seed", seed)
-    table = flows_for(policy, flows, label)
-    family = families(table, benign or policy.benign, ignore or policy.ignore, needs_benign=benign is not None)
+    table, marks = flows_for(policy, flows, {"benign_files": benign_files, "attack_files": attack_files}, label)
+    known = [row["family"] for row in policy.metrics.get("families", [])]
+    family = families(table, benign or policy.benign, ignore or policy.ignore, known_attacks=known, **marks)
     data, account = dataset_of(table, family, threat.schema)
     if not len(data):
         raise InputError("every row is unlabelled or ignored, so there is nothing to evaluate")
@@ -67,5 +73,6 @@ def evaluate(
         "queries": effort.queries,
         "chronological": data.has_times,
         "rows": account,
+        "labels": label_account(table, family),
     }
     return {"verdict": verdict(metrics, policy.max_fpr)} | metrics

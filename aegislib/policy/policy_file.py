@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from aegislib.detectors.ensemble import Ensemble
 from aegislib.detectors.heads import Heads
 from aegislib.detectors.user_model import user_members
 from aegislib.errors import InputError, NotSaved
-from aegislib.files import PathLike, write_atomically
+from aegislib.files import PathLike, write_all
 from aegislib.flows.formats import Dialect
 from aegislib.flows.meters import METERS
 from aegislib.flows.schema import LARGEST, Schema
@@ -34,10 +35,8 @@ def _digest(description: str, tensors: dict[str, Tensor]) -> str:
     return hashlib.sha256(description.encode() + safetensors.torch.save(tensors)).hexdigest()
 
 
-def save_policy(policy: Policy, folder: PathLike) -> None:
-    path, verdict, schema = Path(folder) / FILE_NAME, policy.metrics.get("verdict", {}), policy.threat.schema
-    if verdict.get("no_better_than_chance") and "recalibration" not in policy.metrics and path.exists():
-        raise NotSaved(f"the new detector is no better than chance, so the earlier one in {folder} is kept")
+def policy_bytes(policy: Policy) -> bytes:
+    schema = policy.threat.schema
     (threat, threat_tensors), (detector, detector_tensors) = policy.threat.stored(), policy.detector.stored()
     tensors = threat_tensors | detector_tensors
     description = json.dumps(
@@ -57,7 +56,15 @@ def save_policy(policy: Policy, folder: PathLike) -> None:
         }
     )
     metadata = {"aegislib": description, "sha256": _digest(description, tensors)}
-    write_atomically(path, safetensors.torch.save(tensors, metadata))
+    return safetensors.torch.save(tensors, metadata)
+
+
+def save_policy(policy: Policy, folder: PathLike, beside: Mapping[str, bytes | str] | None = None) -> None:
+    """beside: other files for the folder, by name. All are written, or none."""
+    folder, verdict = Path(folder).expanduser(), policy.metrics.get("verdict", {})
+    if verdict.get("no_better_than_chance") and "recalibration" not in policy.metrics and (folder / FILE_NAME).exists():
+        raise NotSaved(f"the new detector is no better than chance, so the earlier one in {folder} is kept")
+    write_all({folder / name: content for name, content in {FILE_NAME: policy_bytes(policy), **(beside or {})}.items()})
 
 
 def _from_format_1(described: dict[str, Any]) -> dict[str, Any]:
@@ -87,9 +94,15 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return _from_format_1(described) if version == 1 else described, tensors
 
 
+def policy_path(folder: PathLike) -> Path:
+    """folder: the policy's folder, or its file."""
+    path = Path(folder).expanduser()
+    return path if path.is_file() else path / FILE_NAME
+
+
 def load_policy(folder: PathLike, models: Any = None) -> Policy:
     """Open a saved policy. If it was tuned over your own models, pass the same `models` again."""
-    path = Path(folder) if Path(folder).is_file() else Path(folder) / FILE_NAME
+    path = policy_path(folder)
     described, tensors = _read(path)
     schema = Schema(METERS[described["meter"]], tuple(described["columns"]))
     if schema.feature_names != described["features"]:

@@ -6,8 +6,9 @@ from typing import Any
 
 import jinja2
 
-from aegislib.files import PathLike, write_atomically
+from aegislib.files import PathLike
 from aegislib.policy.policy import Policy
+from aegislib.policy.policy_file import save_policy
 from aegislib.policy.summary import percent, time_span
 
 
@@ -22,9 +23,13 @@ def metrics_json(metrics: dict[str, Any]) -> str:
     return json.dumps(metrics, indent=1, allow_nan=False) + "\n"
 
 
+def report_files(policy: Policy) -> dict[str, str]:
+    """By name. A blue policy exported from the game has none."""
+    if "detector" not in policy.metrics:
+        return {}
+    return {"metrics.json": metrics_json(policy.metrics), "report.html": report_page(policy)}
+
+
 def save_with_report(policy: Policy, folder: PathLike) -> None:
-    """The policy, metrics.json and report.html. Nothing in `folder` changes until all three are ready."""
-    page, figures = report_page(policy), metrics_json(policy.metrics)
-    policy.save(folder)
-    write_atomically(Path(folder) / "metrics.json", figures)
-    write_atomically(Path(folder) / "report.html", page)
+    """The policy, metrics.json and report.html: all three, or none."""
+    save_policy(policy, folder, report_files(policy))

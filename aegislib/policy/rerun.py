@@ -17,13 +17,13 @@ save_with_report(policy, policy_folder)
 print(summary_text(policy.metrics))"""
 
 
-def rerun_notebook(flows: list[str], options: dict[str, Any], folder: Path, summary: str) -> str:
+def rerun_notebook(flows: list[str] | None, options: dict[str, Any], folder: Path, summary: str) -> str:
     """As JSON. Its paths are absolute, so that it runs from any folder. summary: what this run printed."""
 
-    def absolute(paths: list[str]) -> list[str]:
-        return [str(Path(path).expanduser().absolute()) for path in paths]
+    def absolute(paths: list[str] | None) -> list[str] | None:
+        return paths and [str(Path(path).absolute()) for path in paths]
 
-    options = options | ({"hold_out": absolute(options["hold_out"])} if "hold_out" in options else {})
+    options = options | {name: absolute(paths) for name, paths in options.items() if isinstance(paths, list)}
     parameters = {"flows": absolute(flows), "options": options, "policy_folder": str(folder.absolute())}
     code: dict[str, Any] = {"cell_type": "code", "execution_count": None, "metadata": {}, "outputs": []}
     cells: list[dict[str, Any]] = [

@@ -43,6 +43,15 @@ def headline_rows(metrics: dict[str, Any]) -> dict[str, dict[str, float | None]]
     return {name: rows(stage) for name, stage in stages(metrics).items()}
 
 
+def labels_text(labels: dict[str, dict[str, int]]) -> str:
+    kinds = {"benign": "Taken as benign", "attack": "Taken as attacks", "unlabelled": "Left out"}
+    return "\n".join(
+        f"{text}: " + ", ".join(f"{name[:60]!r} ({count:,})" for name, count in labels[kind].items())
+        for kind, text in kinds.items()
+        if labels[kind]
+    )
+
+
 def summary_text(metrics: dict[str, Any]) -> str:
     verdict, columns, rows = metrics["verdict"], headline_rows(metrics), metrics["rows"]
     lines = [f"Verdict: {verdict['result'].upper()}", *(f"  - {reason}" for reason in verdict["reasons"]), ""]
@@ -70,4 +79,4 @@ def summary_text(metrics: dict[str, Any]) -> str:
         f"Of {rows['read']:,} rows read, {rows['duplicates']:,} repeat another, "
         f"{rows['unlabelled_or_ignored']:,} were unlabelled or ignored, and {rows['repaired']:,} needed repair."
     )
-    return "\n".join(lines)
+    return "\n".join([*lines, labels_text(metrics["labels"])])

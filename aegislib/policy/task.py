@@ -8,11 +8,11 @@ import pandas as pd
 
 from aegislib.detectors.cap import benign_rows_needed, checked_cap
 from aegislib.errors import InputError, number_between, whole_number
-from aegislib.flows.dataset import ABOUT, Dataset, dataset_of
-from aegislib.flows.formats import LABELS, Dialect
-from aegislib.flows.hold_out import gather_with_hold_out
-from aegislib.flows.labels import BENIGN, families, require_label
-from aegislib.flows.reading import Flows, column_names, gather_flows, paths_of
+from aegislib.flows.dataset import Dataset, dataset_of
+from aegislib.flows.formats import Dialect
+from aegislib.flows.inputs import gather_inputs
+from aegislib.flows.labels import BENIGN, families, label_account, require_label
+from aegislib.flows.reading import Flows, column_names, listed
 from aegislib.flows.schema import schema_of
 from aegislib.flows.splits import SHARES, TEST, TRAIN, VALIDATION
 from aegislib.threats.box import Box
@@ -43,6 +43,7 @@ class Task:
     benign: str | None
     ignore: str | None
     account: dict[str, int]
+    labels: dict[str, dict[str, int]]
     columns: list[str]
 
     def counts(self) -> pd.DataFrame:
@@ -79,8 +80,10 @@ def _require_enough(task: Task) -> None:
 
 
 def prepare(
-    flows: Flows,
+    flows: Flows | None = None,
     *,
+    benign_files: Flows | None = None,
+    attack_files: Flows | None = None,
     hold_out: Flows | None = None,
     max_fpr: float = 0.01,
     max_clean_drop: float = MAX_CLEAN_DROP,
@@ -101,15 +104,15 @@ def prepare(
     max_fpr, seed, budget = checked_cap(max_fpr), whole_number("seed", seed), Budget(pad, packets, delay, reshape)
     max_clean_drop = number_between("max_clean_drop, a fraction (0.03 is 3 points),", max_clean_drop, 0, 1)
     dialect = Dialect.of(format, columns, label, dates)
-    flows = flows if isinstance(flows, pd.DataFrame) else paths_of(flows)
-    if hold_out is None:
-        table = gather_flows(flows, dialect, (*LABELS, *ABOUT))
-        held_out = np.zeros(len(table), bool)
-    else:
-        table, held_out = gather_with_hold_out(flows, hold_out, dialect)
+    flows, benign_files, attack_files = (listed(each) for each in (flows, benign_files, attack_files))
+    marked = {"benign_files": benign_files, "attack_files": attack_files, "held_out": hold_out}
+    table, marks = gather_inputs(flows, marked, dialect)
+    if (held_out := marks.pop("held_out")).all():
+        raise InputError("every flow is held out, so there is nothing to train on")
     schema = schema_of(table)
     require_label(table, label)
-    family, source = families(table, benign, ignore), table["source"]
+    family, source = families(table, benign, ignore, **marks), table["source"]
+    labels = label_account(table, family)
     if hold_out is not None:  # another day's log may have the same name
         table["source"] = source.mask(held_out & source.isin(source[~held_out]), (source + " (held out)").str.strip())
     data, account = dataset_of(table, family, schema, held_out=held_out)
@@ -137,7 +140,8 @@ def prepare(
         benign,
         ignore,
         account,
-        column_names(flows, dialect),
+        labels,
+        column_names(next(each for each in (flows, benign_files, attack_files) if each is not None), dialect),
     )
     _require_enough(task)
     return task

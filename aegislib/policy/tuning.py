@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from aegislib.detectors.detector import Detector
@@ -53,6 +54,7 @@ def _about_the_input(task: Task) -> dict[str, Any]:
         "untrained_families": sorted(_values("family", task.test) - _values("family", *seen)),
         "chronological": task.train.has_times,
         "rows": task.account | task.counts().sum().to_dict() | {"test_repeats": int(repeats.sum())},
+        "labels": task.labels,
         "columns": column_roles(task),
     }
 
@@ -61,6 +63,14 @@ def _proofs_ignore_size(detector: Detector, threat: Threat, data: Dataset) -> bo
     """Whether every attack that is proved is also proved under the largest budget that can be given."""
     parts, largest = data.attacks.rows.split(1024), threat.scaled(MOST)
     return all(proved(detector, threat, rows).equal(proved(detector, largest, rows)) for rows in parts)
+
+
+def _score_quantiles(detector: Detector, attacks: Dataset) -> list[float]:
+    """The scores in the middle of each hundredth of the flows, from which `calibrate` tells what a threshold costs."""
+    if not len(attacks):
+        return []
+    scores, levels = attacks.schema.scores(detector.score, attacks.rows).numpy(), (np.arange(100) + 0.5) / 100
+    return np.quantile(scores, levels, weights=attacks.about["weight"], method="inverted_cdf").tolist()
 
 
 def assess(
@@ -75,6 +85,7 @@ def assess(
         "version": METRICS_VERSION,
         "detector": trained.name,
         "before": before,
+        "attack_score_quantiles": _score_quantiles(detector, task.test.thinned(effort.larger_budget_rows, 0, seed)),
         "validation": {"clean_recall": trained.validation_recall, "attack_rows": int(task.validation.is_attack.sum())},
         "proved_at_any_size": bool(metrics["certified_recall"]) and _proofs_ignore_size(detector, threat, task.test),
         "unseen_families": unseen or [],
@@ -91,11 +102,17 @@ def assess(
 
 
 def tune(
-    flows: Flows, *, models: Any = None, queries: int = Effort.queries, thorough: bool = True, **options: Any
+    flows: Flows | None = None,
+    *,
+    models: Any = None,
+    queries: int = Effort.queries,
+    thorough: bool = True,
+    **options: Any,
 ) -> Policy:
     """Train, harden and calibrate a detector on labelled flows, and measure it on held-out ones (`policy.metrics`).
 
     flows: a DataFrame, a path or a list of paths.
+    benign_files, attack_files: the same, for flows that are all of that class. Each attack file is a family.
     hold_out: the same, to test on in place of the last part of each family. It is never trained on.
     models: your own fitted torch modules or `predict_proba` estimators over `flow_features`, in place of ours.
         They are weighted, calibrated and attacked, but not retrained. Give flows that they were not fitted on.
