@@ -4,6 +4,7 @@ import json
 
 import pandas as pd
 import pytest
+from sklearn.ensemble import RandomForestClassifier
 
 import aegislib
 from aegislib import InputError
@@ -127,3 +128,12 @@ def test_a_sites_own_logs_sit_beside_labelled_captures(as_written, folder, tmp_p
     )
     with pytest.raises(InputError, match="both the benign and the attack files"):
         aegislib.tune(benign_files=folder, attack_files=ddos)
+
+
+@pytest.mark.parametrize(("word", "benign"), [("legit", None), ("ok", "ok")])
+def test_a_users_model_is_not_read_the_wrong_way_round(flows, word, benign):
+    earlier, later = (
+        each.assign(label=each["label"].map({"BENIGN": word}).fillna("attack")) for each in (flows[::2], flows[1::2])
+    )
+    forest = RandomForestClassifier(60, random_state=0).fit(aegislib.flow_features(earlier), earlier["label"])
+    assert aegislib.tune(later, models=forest, benign=benign, queries=1, thorough=False).metrics["clean_recall"] > 0.7

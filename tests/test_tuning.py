@@ -39,6 +39,21 @@ def test_families_are_cut_in_time_within_each_file_and_order_does_not_matter(flo
     assert len(task.train) + len(task.validation) + len(task.test) == len(flows)
 
 
+def test_logs_rotated_into_many_small_files_can_be_tuned_on(flows):
+    rotated = flows.assign(source=(flows.index // 4).astype("str"))
+    metrics = aegislib.tune(rotated, queries=1, thorough=False).metrics
+    assert metrics["rows"]["test"] == len(prepare(flows).test) and metrics["clean_recall"] > 0.8
+
+
+def test_the_fewest_attacks_allowed_can_be_tuned_on(flows):
+    few = pd.concat(
+        [flows.query("label == 'BENIGN'"), flows.query("label == 'Flood'")[:20], flows.query("label == 'Scan'")[:1]]
+    )
+    for seed in range(3):
+        reasons = aegislib.tune(few, queries=1, seed=seed).metrics["verdict"]["reasons"]
+        assert any("too few attack test flows" in reason for reason in reasons)
+
+
 def test_a_sample_keeps_small_families_and_heavy_rows_and_is_unbiased(task):
     rows = task.train.distinct()[0]
     factor, sizes = rows.sample(700, 0, 0), rows.attacks.about["family"].astype("str").value_counts()

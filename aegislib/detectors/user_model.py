@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from aegislib.detectors.ensemble import Member
 from aegislib.errors import InputError
+from aegislib.flows.labels import benign_class
 from aegislib.images.pgd import evaluating
 
 
@@ -18,11 +19,12 @@ from aegislib.images.pgd import evaluating
 class UserModel:
     """An estimator with `predict_proba`, or a torch module that returns logits, on the columns of `flow_features`.
 
-    With several outputs, the benign class is the one called benign or normal, or else the first.
+    benign: the pattern of benign labels, by which an estimator's classes are told apart. A module's first is benign.
     """
 
     model: Any
     features: list[str]
+    benign: str | None
 
     def on(self, device: torch.device) -> "UserModel":
         """A user's model stays where it is, and the rows go to it."""
@@ -59,12 +61,11 @@ class UserModel:
             return x.new_empty(0)
         wanted = getattr(self.model, "feature_names_in_", None)
         table = x.cpu().numpy() if wanted is None else pd.DataFrame(x.cpu().numpy(), columns=self.features)[wanted]
-        classes = [str(name).casefold() for name in getattr(self.model, "classes_", [])]
-        benign = next((k for k, name in enumerate(classes) if name in ("benign", "normal")), 0)
+        benign = benign_class(getattr(self.model, "classes_", []), self.benign)
         return torch.tensor(1 - np.asarray(self.model.predict_proba(table))[:, benign], device=x.device)
 
 
-def user_members(models: Any, features: list[str]) -> dict[str, Member]:
+def user_members(models: Any, features: list[str], benign: str | None) -> dict[str, Member]:
     """One model, a list or a dictionary of them, checked."""
     if not isinstance(models, Mapping):
         listed = models if isinstance(models, Sequence) and not isinstance(models, str) else [models]
@@ -78,4 +79,4 @@ def user_members(models: Any, features: list[str]) -> dict[str, Member]:
             raise InputError(
                 f"{name} reads {unknown[0]!r}, which an edited flow does not have: fit it on aegislib.flow_features"
             )
-    return {str(name): UserModel(model, features) for name, model in models.items()}
+    return {str(name): UserModel(model, features, benign) for name, model in models.items()}

@@ -13,6 +13,7 @@ from aegislib.flows.schema import Schema, repaired_rows
 from aegislib.flows.splits import SHARES, TEST, TRAIN, VALIDATION, split, time_blocks
 
 ABOUT = ("timestamp", "src_ip")  # the identifiers that a dataset keeps
+SMALLEST_GROUP = 20
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,9 @@ class Dataset:
         return self.schema.features(self.rows)
 
     def groups(self) -> np.ndarray:
-        """A number for each family in each file."""
-        return self.about.groupby(["family", "source"]).ngroup().to_numpy()
+        """A number for each family in each file. Where a file has too few of a family to cut, they join others'."""
+        family, own = self.about["family"].cat.codes.to_numpy(int), self.about.groupby(["family", "source"]).ngroup()
+        return np.where(np.bincount(own)[own] < SMALLEST_GROUP, -1 - family, own)
 
     def blocks(self) -> np.ndarray:
         """A number for each set of flows that cannot be taken as independent draws.

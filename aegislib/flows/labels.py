@@ -75,6 +75,13 @@ def _benign_labels(names: pd.Index, meter: str, left_out: np.ndarray) -> np.ndar
     return is_benign
 
 
+def benign_class(classes: Iterable[object], benign: str | None) -> int:
+    """The place of a model's benign class: the first that `benign` matches, or that plainly is benign, or the first."""
+    names = pd.Index([str(name) for name in classes], dtype="str")
+    matches = (_matching(names, pattern, "benign") for pattern in filter(None, (benign, DEFAULT_BENIGN)))
+    return next((int(found.argmax()) for found in matches if found.any()), 0)
+
+
 def _as_labelled(flows: pd.DataFrame, benign: str | None, ignore: str | None) -> tuple[pd.Series, pd.Series]:
     """Each row's label as written, and "benign", its family as written, or NaN."""
     by_file, meter = _by_file(flows), flows["meter"].iat[0]

@@ -42,10 +42,9 @@ def calibrate(
 ) -> Policy:
     """A copy of `policy` whose threshold keeps the false-positive cap on traffic like `flows`.
 
-    Of labelled files only the benign rows count. Unlabelled ones are taken as all benign or, where the names of
-    some say so, only those. They should be
-    rows that the policy did not train on. The new threshold is described in `metrics["recalibration"]`; the other
-    metrics still describe the threshold that they were measured at.
+    Of labelled files only the benign rows count. Unlabelled ones are taken as all benign or, where the names of only
+    some say so, just those. They should be rows that the policy did not train on. The new threshold is described in
+    `metrics["recalibration"]`; the other metrics still describe the threshold that they were measured at.
     """
     max_fpr = checked_cap(policy.max_fpr if max_fpr is None else max_fpr)
     flows, schema = listed(flows), policy.threat.schema

@@ -84,7 +84,7 @@ def harden(task: Task, effort: Effort) -> Trained:
 def weight_own_models(task: Task, models: Any, effort: Effort) -> Trained:
     """A user's models trained on none of these flows, so all but the test flows can weight and calibrate them."""
     data, schema = joined(task.train, task.validation), task.threat.schema
-    members, benign = user_members(models, schema.feature_names), data.benign
+    members, benign = user_members(models, schema.feature_names, task.benign), data.benign
     outputs = schema.scores(partial(member_outputs, members), benign.rows)
     attacks = data.thinned(effort.validation_attacks, 0, task.seed)
     bank = FlowBank.build(members, task.threat, attacks, outputs, benign.blocks(), task.max_fpr, task.seed)

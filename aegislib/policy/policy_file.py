@@ -107,7 +107,7 @@ def load_policy(folder: PathLike, models: Any = None) -> Policy:
     schema = Schema(METERS[described["meter"]], tuple(described["columns"]))
     if schema.feature_names != described["features"]:
         raise InputError(f"{path} lists features that this aegislib does not compute")
-    supplied = {} if models is None else user_members(models, schema.feature_names)
+    supplied = {} if models is None else user_members(models, schema.feature_names, described["benign"])
     detector, threat, dialect = described["detector"], described["threat"], described["dialect"]
     return Policy(
         DETECTORS[detector["kind"]].restored(detector, tensors, supplied),

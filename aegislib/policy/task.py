@@ -75,7 +75,7 @@ def _require_enough(task: Task) -> None:
     if min(attacks, harmless) < FEWEST_ROWS * 0.8 or any(len(set(p.is_attack)) < 2 for p in cut):
         raise InputError(
             f"{attacks} attack flows and {harmless} distinct benign ones are too few to split: "
-            f"give at least {FEWEST_ROWS} of one attack family in one file, and as many benign"
+            f"give at least {FEWEST_ROWS} of one attack family, and as many benign"
         )
 
 
