@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from aegislib.flows.schema import repaired_rows, schema_of
 from aegislib.flows.simulator import simulate_packets
 
 ICMP, TCP, UDP = 1, 6, 17
@@ -24,6 +25,11 @@ class Packet(NamedTuple):
     fin: bool = False
     rst: bool = False
     psh: bool = False
+
+
+def as_rows(flows):
+    schema = schema_of(flows)
+    return schema, repaired_rows(flows, schema)[0]
 
 
 def as_lists(packets):

@@ -4,24 +4,19 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from packet_attacker import as_lists, as_table, attacked, awkward_packets
+from packet_attacker import as_lists, as_rows, as_table, attacked, awkward_packets
 
 from aegislib import InputError, simulate_flows
 from aegislib.flows.formats import column_tables
 from aegislib.flows.metering import edit_packets, meter_packets
 from aegislib.flows.meters import COUNTS, METERS, TOTALS
-from aegislib.flows.schema import Schema, repaired_rows, schema_of
+from aegislib.flows.schema import Schema, schema_of
 from aegislib.threats.attack import towards_faces
 from aegislib.threats.box import Box
 from aegislib.threats.budget import Budget, Clock
 from aegislib.threats.edits import Edits
 
 CORRECTED = "cicflowmeter-corrected"
-
-
-def as_rows(flows):
-    schema = schema_of(flows)
-    return schema, repaired_rows(flows, schema)[0]
 
 
 def metered(identifiers, packets):

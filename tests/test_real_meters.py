@@ -8,10 +8,9 @@ import pandas as pd
 import pytest
 import torch
 from nfstream import NFStreamer
-from packet_attacker import ICMP, UDP, as_lists, attacked, awkward_packets, write_pcap
+from packet_attacker import ICMP, UDP, as_lists, as_rows, attacked, awkward_packets, write_pcap
 
 import aegislib
-from aegislib.flows.schema import repaired_rows, schema_of
 from aegislib.threats.budget import Budget
 from aegislib.threats.edits import Edits
 
@@ -36,11 +35,6 @@ def through_nfstream(path, flows, protocols, meter):
     table = pd.DataFrame({ours: read[theirs] for ours, theirs in NFSTREAM.items()})
     table = table.assign(**{ours: 1e3 * read[f"bidirectional_{theirs}"] for ours, theirs in MILLISECONDS.items()})
     return table.drop(columns=["packets", "bytes"] * (meter != "argus")).assign(meter=meter)
-
-
-def as_rows(flows):
-    schema = schema_of(flows)
-    return schema, repaired_rows(flows, schema)[0]
 
 
 def outside(threat, before, after):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aegislib.flows.labels import BENIGN
 from aegislib.flows.schema import Schema, repaired_rows
-from aegislib.flows.splits import SHARES, TEST, TRAIN, VALIDATION, split, time_blocks
+from aegislib.flows.splits import SHARES, TEST, TRAIN, VALIDATION, interleaved_folds, split, time_blocks
 
 ABOUT = ("timestamp", "src_ip")  # the identifiers that a dataset keeps
 SMALLEST_GROUP = 20
@@ -108,9 +108,13 @@ class Dataset:
         """TRAIN, VALIDATION or TEST for each row. Each family is cut in time within each file, or else at random."""
         return split(self.groups(), chronological=self.has_times, seed=seed, shares=shares)
 
-    def split(self, seed: int, shares: tuple[float, float] = SHARES) -> tuple["Dataset", ...]:
-        parts = self.parts(seed, shares)
+    def split(self, seed: int) -> tuple["Dataset", ...]:
+        parts = self.parts(seed)
         return tuple(self[parts == part] for part in (TRAIN, VALIDATION, TEST))
+
+    def folds(self, count: int, seed: int) -> np.ndarray:
+        """A fold for each row. Each family is dealt out in short runs of time within each file, or else at random."""
+        return interleaved_folds(self.groups(), count, chronological=self.has_times, seed=seed)
 
 
 def joined(*parts: Dataset) -> Dataset:

@@ -156,9 +156,9 @@ def _recognised(header: tuple[str, ...]) -> Meter:
             "or give --format table for numbers that are not flows"
         )
     # Of meters that share their column names, the first whose own marks are there.
-    found = _match(header, columns_of(meter))
     kin = [each for each in METERS.values() if each.format == meter.format]
-    return next((each for each in kin if not found.keys().isdisjoint(each.marks)), kin[-1])
+    marked = (each for each in kin if _match(header, [c for c in columns_of(each) if c.name in each.marks]))
+    return next(marked, kin[-1])
 
 
 @lru_cache(maxsize=64)

@@ -5,6 +5,7 @@ import pandas as pd
 
 TRAIN, VALIDATION, TEST = 0, 1, 2
 SHARES = (0.7, 0.15)  # of training and validation rows
+TURNS = 5  # runs of consecutive rows that each fold gets from a group
 BLOCKS = 90  # stretches of time in the middle nine tenths of a group
 CUT_JITTER = 0.03  # both cuts move together by up to this share of a group
 
@@ -28,9 +29,9 @@ def split(groups: np.ndarray, *, chronological: bool, seed: int, shares: tuple[f
     return np.searchsorted(cuts, _positions(groups, chronological, draws)).astype(np.int8)
 
 
-def interleaved_folds(groups: np.ndarray, folds: int, turns: int, *, chronological: bool, seed: int) -> np.ndarray:
-    """A fold for each row. Each group is dealt out in runs of consecutive rows, `turns` of them to each fold."""
-    return (_positions(groups, chronological, np.random.default_rng(seed)) * folds * turns).astype(int) % folds
+def interleaved_folds(groups: np.ndarray, folds: int, *, chronological: bool, seed: int) -> np.ndarray:
+    """A fold for each row. Each group is dealt out in runs of consecutive rows, TURNS of them to each fold."""
+    return (_positions(groups, chronological, np.random.default_rng(seed)) * folds * TURNS).astype(int) % folds
 
 
 def time_blocks(times: pd.Series, groups: np.ndarray) -> np.ndarray:

@@ -12,7 +12,6 @@ from aegislib.detectors.ensemble import member_outputs
 from aegislib.detectors.trees import Trees, averaged
 from aegislib.detectors.user_model import user_members
 from aegislib.flows.dataset import Dataset, joined
-from aegislib.flows.splits import interleaved_folds
 from aegislib.policy.effort import Effort
 from aegislib.policy.outcomes import alerts
 from aegislib.policy.shares import AttackScores, BenignScores, tuned_shares
@@ -21,7 +20,6 @@ from aegislib.policy.training import PLAIN, learners, side_by_side
 from aegislib.policy.weighting import FlowBank, tune_weights
 
 FOLDS = 4  # the validation rows are the last
-TURNS = 5  # runs of consecutive training flows, from each family and file, in each of the others
 
 
 @dataclass(frozen=True)
@@ -60,9 +58,8 @@ def harden(task: Task, effort: Effort) -> Trained:
     The training flows are dealt into folds in runs, so that no one stretch of time sets the threshold. The validation
     flows are a fold of their own, so that their scores come from boosters that saw only the past.
     """
-    train, data = task.train, joined(task.train, task.validation)
-    dealt = interleaved_folds(train.groups(), FOLDS - 1, TURNS, chronological=train.has_times, seed=task.seed)
-    fold = np.r_[dealt, np.full(len(task.validation), FOLDS - 1)]
+    data = joined(task.train, task.validation)
+    fold = np.r_[task.train.folds(FOLDS - 1, task.seed), np.full(len(task.validation), FOLDS - 1)]
     boosters = _cross_fitted(data, fold, task, effort)
 
     benign, benign_fold, attacks = data.benign, fold[~data.is_attack], []

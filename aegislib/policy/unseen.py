@@ -9,7 +9,6 @@ import torch
 from aegislib.detectors.heads import Heads
 from aegislib.flows.dataset import Dataset, joined
 from aegislib.flows.labels import BENIGN
-from aegislib.flows.splits import interleaved_folds
 from aegislib.policy.effort import Effort
 from aegislib.policy.measures import FULL_FAMILY, pooled
 from aegislib.policy.outcomes import outcomes
@@ -19,16 +18,15 @@ from aegislib.policy.training import learners, side_by_side
 from aegislib.threats.threat import Threat
 
 SMALLER = {"max_iter": 20, "max_leaf_nodes": 12, "learning_rate": 0.5}
-TURNS = 5
 
 
 def smaller_detector(
     rows: Dataset, benign: Dataset, threat: Threat, shares: dict[str, float], max_fpr: float, seed: int
 ) -> Heads:
     """One small fit of each head on the distinct `rows`, calibrated on the other flows `benign`."""
-    flows = rows.about["weight"].to_numpy()
+    flows, x = rows.about["weight"].to_numpy(), benign.features()
     heads = {name: head.fit(flows, seed, **SMALLER) for name, head in learners(rows, threat).items() if name in shares}
-    scores = torch.stack([head.total(benign.features()) for head in heads.values()]).numpy()
+    scores = torch.stack([head.total(x) for head in heads.values()]).numpy()
     return BenignScores(scores, benign.blocks(), max_fpr).detector(heads, np.array([shares[name] for name in heads]))
 
 
@@ -40,8 +38,7 @@ def unseen_families(task: Task, shares: dict[str, float], effort: Effort) -> lis
         return []
     parts = (task.train, task.validation)
     data = joined(*(part.reweighted(part.sample(effort.left_out_flows, effort.left_out_flows, seed)) for part in parts))
-    half = interleaved_folds(data.groups(), 2, TURNS, chronological=data.has_times, seed=seed)
-    spare = ~data.is_attack & (half == 1)
+    spare = ~data.is_attack & (data.folds(2, seed) == 1)
     benign = data[spare]
     rows = data[~spare].thinned(effort.left_out_attacks, effort.left_out_benign, seed)
     names = sizes[sizes >= FULL_FAMILY].index[: effort.left_out_families]

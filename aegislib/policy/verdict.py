@@ -8,7 +8,7 @@ from aegislib.policy.measures import FULL_FAMILY
 from aegislib.policy.summary import percent
 
 PASS, WEAK, FAIL = "pass", "weak", "fail"
-MOST = 0.5
+HALF = 0.5
 WIDEST_INTERVAL = 0.25
 FEWEST_ATTACKS = 100
 
@@ -47,7 +47,7 @@ def _on_false_positives(metrics: dict[str, Any], max_fpr: float) -> Findings:
             )
     if metrics["benign_rows"] < benign_rows_needed(max_fpr):
         yield WEAK, f"There are too few benign test flows ({metrics['benign_rows']:,}) to check {cap}."
-    if (noise := metrics["edited_benign_alert_rate"]) > MOST:
+    if (noise := metrics["edited_benign_alert_rate"]) > HALF:
         yield WEAK, f"It alerts on {percent(noise)} of benign flows once they are edited, so drift will make it noisy."
 
 
@@ -61,15 +61,15 @@ def _on_recall(metrics: dict[str, Any], max_fpr: float) -> Findings:
     if not enough:
         yield WEAK, f"There are too few attack test flows ({metrics.get('attack_rows', 0)}) to measure recall."
         return
-    if worst < MOST * clean:
+    if worst < HALF * clean:
         yield FAIL, f"The attacker takes most of its recall, from {percent(clean)} to {percent(worst)}."
-    if clean < MOST:
+    if clean < HALF:
         yield WEAK, f"It catches only {percent(clean)} of unedited attacks."
     if "max_clean_drop" in metrics and (plain := metrics["before"].get("plain")):
         least = plain["clean_recall"] - metrics["max_clean_drop"]
         if metrics["intervals"]["clean_recall"][1] < least:
             yield WEAK, f"Hardening took clean recall from {percent(plain['clean_recall'])} to {percent(clean)}."
-    weak = [row for row in metrics["families"] if row["rows"] >= FULL_FAMILY and row["worst_case_recall"] < MOST]
+    weak = [row for row in metrics["families"] if row["rows"] >= FULL_FAMILY and row["worst_case_recall"] < HALF]
     if weak and len(metrics["families"]) > 1:
         yield WEAK, f"In the worst case it misses most flows of {_named([row['family'] for row in weak])}."
     low, high = metrics["intervals"]["worst_case_recall"]
@@ -87,8 +87,8 @@ def _on_new_families(metrics: dict[str, Any]) -> Findings:
     if untrained := metrics.get("untrained_families"):
         yield WEAK, f"It was tested on {_named(untrained)}, which it never saw in training."
     unseen = metrics.get("unseen_families", [])
-    missed = [row["family"] for row in unseen if row["clean_recall"] < MOST]
-    if len(missed) > MOST * len(unseen):
+    missed = [row["family"] for row in unseen if row["clean_recall"] < HALF]
+    if len(missed) > HALF * len(unseen):
         yield (
             WEAK,
             (

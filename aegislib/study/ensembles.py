@@ -8,14 +8,13 @@ from aegislib.detectors.boosting import Binned
 from aegislib.detectors.ensemble import BOOSTING, member_outputs, paper_members
 from aegislib.detectors.trees import Trees
 from aegislib.flows.dataset import Dataset, joined
-from aegislib.flows.splits import interleaved_folds
 from aegislib.policy.task import Task
 from aegislib.policy.weighting import FlowBank
 from aegislib.search.cutting_plane import cutting_plane
 from aegislib.threats.attack import towards_faces, worst_moves
 from aegislib.threats.threat import Threat
 
-FOLDS, TURNS = 4, 5
+FOLDS = 4
 ROUNDS, QUERIES = 5, 32
 EDITED_BENIGN_WEIGHT = 0.25  # against edited attacks; at 0, "looks edited" becomes the attack signal
 SMALL_FAMILY = 50  # smaller families are weighted as if they had this many rows
@@ -24,8 +23,7 @@ FAR_EDITS = 10
 
 def benign_folds(data: Dataset, folds: int, seed: int) -> np.ndarray:
     """A fold for each benign flow, and -1 for the attacks."""
-    dealt = interleaved_folds(data.groups(), folds, TURNS, chronological=data.has_times, seed=seed)
-    return np.where(data.is_attack, -1, dealt)
+    return np.where(data.is_attack, -1, data.folds(folds, seed))
 
 
 def _training_flows(flows: Dataset, attacks: int, benign: int, seed: int) -> Dataset:
