@@ -1,6 +1,7 @@
 """The `aegis` command's arguments. Exit status: 0 done, 2 bad input, 1 anything else."""
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -94,7 +95,7 @@ def parser() -> argparse.ArgumentParser:
         if policy:
             each.add_argument("folder", **PATH, metavar="DIR", help="the folder that `aegis tune` wrote")
         if flows:
-            files = "CSV (compressed or not) or Parquet files, or folders of them"
+            files = "flow logs (CSV, Zeek, JSON lines, Parquet, xlsx), packet captures, or folders of them"
             # Not nargs="*", with which argparse takes no file after an option.
             each.add_argument("flows", **PATH, metavar=flows, nargs="+", help=files).required = (
                 "--benign-files" not in options
@@ -141,11 +142,19 @@ def parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = {name: value for name, value in vars(parser().parse_args(arguments)).items() if value is not None}
+    notices = logging.StreamHandler()
+    notices.setFormatter(logging.Formatter("aegis: %(message)s"))
+    logging.getLogger("aegislib").addHandler(notices)
     try:
         return given.pop("command")(**given) or 0
     except (InputError, NotSaved, OSError) as error:
         print("aegis:", *str(error).splitlines(), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except MemoryError:
+        print("aegis: out of memory: take a sample of the input", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("aegis: interrupted", file=sys.stderr)
         return 1
+    finally:
+        logging.getLogger("aegislib").removeHandler(notices)

@@ -63,7 +63,7 @@ def score(folder: str, flows: list[str], out: str) -> None:
 
     require_writable(Path(out), ALERTS_MARK)
     tally = write_alerts(load_policy(folder), flows, out)
-    repaired = f"; {tally.repaired:,} had a missing, infinite or negative value replaced" if tally.repaired else ""
+    repaired = f"; {tally.repaired:,} of them lack a usable measurement" if tally.repaired else ""
     print(f"{tally.alerts:,} alerts among {tally.flows:,} flows are in {out}{repaired}")
 
 

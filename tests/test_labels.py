@@ -49,7 +49,11 @@ def test_labels_as_datasets_write_them():
     argus = labelled(["flow=From-Normal-V42", "flow=From-Botnet-V42-UDP", "flow=To-Background-CVUT"], "argus")
     assert read(argus) == ["benign", "capture", "-"]
     assert read(labelled(["0", "1"], family=["Normal", "Worms"])) == ["benign", "Worms"]
-    assert read(labelled(["DoS - Attempted", "DoS"], "cicflowmeter-corrected")) == ["benign", "DoS"]
+    attempts = labelled(["DoS - Attempted", "DoS", "BENIGN"], "cicflowmeter-corrected")
+    assert read(attempts.assign(attempted_category=[0, -1, -1])) == ["benign", "DoS", "benign"]
+    assert read(attempts) == ["DoS - Attempted", "DoS", "benign"]
+    with pytest.raises(aegislib.InputError, match="'Background' may be benign or an attack"):
+        read(labelled(["Background", "DoS", "BENIGN"], "cicflowmeter-corrected"))
     resaved = labelled(["Malicious C&C", "Malicious", "Benign"], family=["", "C&C", "-"])
     assert read(resaved) == ["C&C", "C&C", "benign"]
     by_file = pd.DataFrame({"meter": "zeek", "source": ["benign_monday.csv.gz", "non-benign.csv", "a/not_benign.csv"]})
@@ -137,3 +141,10 @@ def test_a_users_model_is_not_read_the_wrong_way_round(flows, word, benign):
     )
     forest = RandomForestClassifier(60, random_state=0).fit(aegislib.flow_features(earlier), earlier["label"])
     assert aegislib.tune(later, models=forest, benign=benign, queries=1, thorough=False).metrics["clean_recall"] > 0.7
+
+
+def test_a_model_of_other_columns_is_said_not_to_separate_the_classes(flows):
+    features = aegislib.flow_features(flows).to_numpy()
+    forest = RandomForestClassifier(10, random_state=0).fit(-1 - features, flows["label"])
+    verdict = aegislib.tune(flows, models=forest, queries=1, thorough=False).metrics["verdict"]
+    assert verdict["no_better_than_chance"] and "cannot be told from chance" in verdict["reasons"][0]

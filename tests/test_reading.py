@@ -8,7 +8,7 @@ import pytest
 
 from aegislib import InputError, read_flows
 from aegislib.files import SPACE
-from aegislib.flows import parsing, tables
+from aegislib.flows import lines, parsing
 from aegislib.flows import reading as flows_module
 from aegislib.flows.formats import column_tables
 from aegislib.flows.labels import families
@@ -146,15 +146,15 @@ def test_a_row_of_units_is_no_flow_but_a_row_with_one_measurement_is(tmp_path):
         (lambda t: csv(t[:0]), "no rows"),
         (lambda t: "a,b\n1,2\n", "no known flow format"),
         (lambda t: csv(t).encode("utf-16"), "not UTF-8"),
-        (lambda t: csv(t)[:-90], "values where the header has"),
+        (lambda t: csv(t)[:-90] + "\n", "values where the header has"),
         (lambda t: csv(t.assign(**{"Flow Duration": ["1"] * 59 + ["soon"]})), "data row 60, column 'duration': 'soon'"),
         (lambda t: csv(t.assign(**{"Total Fwd Packet": 0.25})), "not a whole count"),
         (lambda t: csv(t.assign(**{"Flow Duration": ["245"] * 59 + ["23.081"]}), sep=";"), "'23.081' is not a whole"),
-        (lambda t: csv(t.assign(note=["x"] * 4 + ["Q"] + ["x"] * 55)).replace("Q", '"see'), "line 6 opens a quote"),
-        (lambda t: csv(t.assign(note=["x"] * 58 + ["Q", "x"])).replace("Q", '"see').rstrip(), "line 60 opens a quote"),
+        (lambda t: csv(t.assign(note=["x"] * 4 + ["Q"] + ["x"] * 55)).replace("Q", '"see'), "opens a quote"),
+        (lambda t: csv(t.assign(note=["x"] * 58 + ["Q", "x"])).replace("Q", '"see').rstrip(), "opens a quote"),
         (
             lambda t: csv(t.assign(**{"Src IP": ["Q", "x", "Z"] * 20})).replace("Q", '"6').replace("Z", '7"'),
-            "line 2 opens",
+            'starts .2024-01-01 08:00:00,"6.* opens',
         ),
         (lambda t: csv(t.assign(**{"Flow IAT Std": "1,234"})), "decimal comma or a thousands comma"),
         (lambda t: csv(t.assign(Timestamp=["01/02/2024 10:00", "02/01/2024 10:00"] * 30)), "--dates"),
@@ -192,7 +192,7 @@ def test_files_that_do_not_belong_together_are_refused(small, tmp_path, monkeypa
 
 def test_batches_join_up(small, tmp_path, monkeypatch):
     whole = read_text(tmp_path, csv(small))
-    monkeypatch.setattr(tables, "BATCH_BYTES", 2000)
+    monkeypatch.setattr(lines, "BATCH_BYTES", 2000)
     pd.testing.assert_frame_equal(read_text(tmp_path, csv(small)), whole)
 
 
@@ -261,7 +261,8 @@ def test_the_real_files(real_data):
 
 def test_the_ctu13_codebook_agrees_with_the_traffic(real_data):
     """Payload with no room for a handshake is impossible on TCP, and usual on UDP and ICMP."""
-    read = read_flows(real_data / "ctu13-sample")
+    read = read_flows(real_data / "ctu13-sample").query("protocol != 255")
+    assert len(read) == 20_672
     unshaken = (read["bytes"] > 80 * read["packets"]) & ((read["packets"] <= 3) | (read["bytes"] == read["fwd_bytes"]))
     for (_, protocol), share in unshaken.groupby([read["source"], read["protocol"]]).mean().items():
         assert share == 0 if protocol == 6 else share > 0.75

@@ -14,7 +14,7 @@ import pandas as pd
 
 from aegislib.errors import InputError
 from aegislib.files import PathLike
-from aegislib.flows.tables import UNPACKERS, errors_named
+from aegislib.flows.containers import UNPACKERS, errors_named
 
 # When each label file holds, in US Eastern time, from PIDSMaker's configuration.
 ATTACK_TIMES = {

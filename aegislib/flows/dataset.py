@@ -22,7 +22,7 @@ class Dataset:
 
     family: "benign" or an attack family. source, row: where it was read. timestamp, src_ip: if the input has them.
     pattern: a number that rows share if they agree in family and in every measured column.
-    weight: how many flows it stands for.
+    weight: how many flows it stands for. damaged: a measurement is unknown, so it alerts whatever its score.
     """
 
     schema: Schema
@@ -133,10 +133,15 @@ def dataset_of(
     """
     rows, repaired = repaired_rows(flows, schema)
     about = flows[[name for name in ABOUT if name in flows]].assign(
-        family=pd.Categorical(family), source=pd.Categorical(flows["source"]), row=flows.index, weight=1.0, **more
+        family=pd.Categorical(family),
+        source=pd.Categorical(flows["source"]),
+        row=flows.index,
+        weight=1.0,
+        damaged=repaired,
+        **more,
     )
     hashed = pd.DataFrame(rows.numpy(), copy=False).assign(family=about["family"].array)
-    fingerprint = pd.util.hash_pandas_object(hashed, index=False).to_numpy()
+    fingerprint = pd.util.hash_pandas_object(hashed, index=False).to_numpy() ^ repaired
     labelled = np.flatnonzero(family.notna())
     times = [about["timestamp"].to_numpy().view(np.int64)[labelled]] if "timestamp" in about else []
     order = labelled[np.lexsort([fingerprint[labelled], *times])]

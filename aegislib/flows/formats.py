@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from aegislib.errors import InputError
 from aegislib.flows.meters import LAYERS, METERS, Meter
+from aegislib.flows.table import NotFlows
 
 
 class Column(NamedTuple):
@@ -23,6 +24,7 @@ class Column(NamedTuple):
 
 
 IDENTIFIERS = ("id", "flow_id", "timestamp", "src_ip", "src_port", "dst_ip", "dst_port", "protocol")
+ENDS = ("src_ip", "src_port", "dst_ip", "dst_port")
 LABELS = ("label", "family")
 TIME_UNITS = {"ns": 1e-3, "us": 1.0, "ms": 1e3, "s": 1e6}
 
@@ -49,7 +51,14 @@ def columns_of(meter: Meter) -> list[Column]:
     """The meter's table. A mapped table may have any of NetFlow's columns and Argus's totals."""
     tables = column_tables()
     totals = [column for column in tables["argus"] if column.name in ("packets", "bytes")]
-    return (tables | {"mapped": [*tables["cicflowmeter"][:2], *tables["netflow"], *totals]}).get(meter.format, [])
+    table = (tables | {"mapped": [*tables["cicflowmeter"][:2], *tables["netflow"], *totals]}).get(meter.format, [])
+
+    def as_written(column: Column) -> Column:
+        if column.name in meter.unread:
+            return column._replace(role="left out", reason="this meter's other columns are read in its place")
+        return column._replace(scale=meter.duration_unit or column.scale) if column.name == "duration" else column
+
+    return list(map(as_written, table))
 
 
 def measured(meter: Meter, present: Iterable[str]) -> list[str]:
@@ -141,24 +150,37 @@ def _match(header: tuple[str, ...], columns: list[Column]) -> dict[str, tuple[in
     return fields
 
 
+def _evidence(keys: set[str], columns: list[Column]) -> int:
+    """How many of these columns' measurements a header has. With fewer than two, it is another kind of file."""
+    return sum(column.role == "edited" and not keys.isdisjoint(map(key, column.spellings)) for column in columns)
+
+
 def _recognised(header: tuple[str, ...]) -> Meter:
-    keys = {key(name) for name in header}
-
-    def evidence(meter: Meter) -> int:
-        table = column_tables().get(meter.format, [])
-        return sum(c.role == "edited" and not keys.isdisjoint(map(key, c.spellings)) for c in table)
-
-    meter = max(METERS.values(), key=evidence)
-    if evidence(meter) < 2:
+    keys, tables = {key(name) for name in header}, column_tables()
+    format = max(tables, key=lambda name: _evidence(keys, tables[name]))
+    if _evidence(keys, tables[format]) < 2:
         shown = ", ".join(repr(name.strip()[:30]) for name in header[:4])
-        raise InputError(
-            f"the header ({shown}, ...) is of no known flow format: map its columns with --columns, "
-            "or give --format table for numbers that are not flows"
+        if {"firstseen", "packets", "bytes"} <= keys:  # nfdump's default since version 1.7.5
+            raise InputError(f"the records are one-way: {METERS['nfdump'].one_way}")
+        raise NotFlows(
+            f"the header ({shown}, ...) is of no known flow format: keep the meter's own header, map the columns "
+            "with --columns, or give --format table for numbers that are not flows"
         )
-    # Of meters that share their column names, the first whose own marks are there.
-    kin = [each for each in METERS.values() if each.format == meter.format]
-    marked = (each for each in kin if _match(header, [c for c in columns_of(each) if c.name in each.marks]))
-    return next(marked, kin[-1])
+
+    # Of meters that share their column names, the first whose own marks are there, and the columns that it needs.
+    def fit(meter: Meter) -> tuple[bool, bool]:
+        marked = any(keys.issuperset(map(key, names)) for names in meter.marks)
+        complete = _match(header, columns_of(meter)).keys() >= set(meter.needs[0])
+        return marked, complete or meter.marks != ((),)
+
+    return max((meter for meter in METERS.values() if meter.format == format), key=fit)
+
+
+def lacking(meter: Meter, names: list[str]) -> str:
+    """What to say of a file that lacks these canonical columns."""
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    listed = ", ".join(spelling(meter, name) for name in names[:3])
+    return f"lacks a column that the detector needs: {listed}{more}{meter.all_columns and ': '}{meter.all_columns}"
 
 
 @lru_cache(maxsize=64)
@@ -179,9 +201,13 @@ def layout_of(header: tuple[str, ...], dialect: Dialect, written_by: str | None 
         columns += [Column(name, "left out", (name,), 1.0, "") for name in IDENTIFIERS if name != "protocol"]
 
     fields = _match(header, columns)
-    for column in columns if dialect.columns and written_by is None else []:
-        if column.name not in fields and column.role != "left out":
-            raise InputError(f"the mapping names the column {column.spellings[0]!r}, which the file lacks")
+    if written_by is None and meter.of_flows:
+        problem = InputError if _evidence({key(name) for name in header}, columns) >= 2 else NotFlows
+        for column in columns if dialect.columns else []:
+            if column.name not in fields and column.role != "left out":
+                raise problem(f"the mapping names the column {column.spellings[0]!r}, which the file lacks")
+        if absent := [name for name in ("duration", *["timestamp"] * meter.gives_end) if name not in fields]:
+            raise problem(f"the table {lacking(meter, absent)}")
     used = {place for place, _ in fields.values()}
     reserved = {column.name for column in columns_of(meter)} | {"label"}
     for place, name in enumerate(name.strip() for name in header):

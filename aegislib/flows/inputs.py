@@ -8,10 +8,10 @@ import pandas as pd
 from aegislib.errors import InputError
 from aegislib.flows import parsing
 from aegislib.flows.dataset import ABOUT
-from aegislib.flows.formats import LABELS, Dialect, measured
-from aegislib.flows.reading import Flows, gather_flows, meter_of, same_kind
-
-ENDS = ("src_ip", "src_port", "dst_ip", "dst_port")
+from aegislib.flows.formats import ENDS, LABELS, Dialect, measured
+from aegislib.flows.labels import ATTEMPTS
+from aegislib.flows.reading import gather_flows, meter_of, same_kind
+from aegislib.flows.sources import Flows
 
 
 def _in_both(flows: pd.DataFrame, more: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
@@ -50,7 +50,7 @@ def gather_inputs(
     inputs = {name: each for name, each in {"": flows, **marked}.items() if each is not None}
     if not inputs:
         raise InputError("no input file was given")
-    keep = (*LABELS, *ABOUT, *(ENDS if len(inputs) > 1 else ()))
+    keep = (*LABELS, ATTEMPTS, *ABOUT, *(ENDS if len(inputs) > 1 else ()))
     table, *others = same_kind(
         [gather_flows(each, dialect, keep, read, parse_times=parse_times) for each in inputs.values()]
     )

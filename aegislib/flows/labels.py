@@ -14,9 +14,10 @@ from aegislib.flows.meters import METERS
 BENIGN = "benign"
 BENIGN_WORDS = r"benign|normal|legit(imate)?|(non|not|no)[\W_]?(malicious|attack)"
 DEFAULT_BENIGN = rf"^({BENIGN_WORDS}|0|false)([\W_](traffic|flows?))?$|^(flow=)?(from|to)-normal"  # the last: CTU-13
-UNLABELLED = (
-    r"^(\W*|n/?a|nan|null|\(empty\)|unknown|unlabell?ed|no ?label|needmanuallabel|background|flow=.*background.*)$"
-)
+UNLABELLED = r"^(\W*|n/?a|nan|null|\(empty\)|unknown|unlabell?ed|no ?label|needmanuallabel)$"
+BACKGROUND = r"^(background|flow=.*background.*)$"  # unlabelled in some datasets, and elsewhere perhaps benign
+# Only the corrected CICIDS releases have this column. Their authors count the attempts that it explains as benign.
+ATTEMPTS, ATTEMPTED = "attempted_category", " - Attempted"
 ATTACK_WORDS = r"^(1|true)$|attack|malicious|malware|botnet"
 LABEL_COLUMNS = (
     r"(?!ipv6flow).*label.*|class(name)?|category|(is)?(attack|malicious)(cat|type|name)?|tag|target|verdict|y"
@@ -52,7 +53,7 @@ def require_label(flows: pd.DataFrame, label: str | None) -> None:
 
 def file_stems(flows: pd.DataFrame) -> pd.Series:
     """Each row's file name, without its endings."""
-    stems = {name: Path(re.sub(r"(?i)\.(gz|bz2|xz)$", "", name)).stem for name in flows["source"].unique()}
+    stems = {name: Path(re.sub(r"(?i)\.(gz|bz2|xz|zst)$", "", name)).stem for name in flows["source"].unique()}
     return flows["source"].map(stems)
 
 
@@ -61,16 +62,15 @@ def _by_file(flows: pd.DataFrame) -> bool:
     return "label" not in flows or bool(flows["label"].isna().all())
 
 
-def _benign_labels(names: pd.Index, meter: str, left_out: np.ndarray) -> np.ndarray:
+def _benign_labels(names: pd.Index, has_attempts: bool, left_out: np.ndarray) -> np.ndarray:
     """Where the user has named none."""
     if (names.str.fullmatch(NUMBER) & ~left_out).sum() > 2:
         raise InputError(f"the labels are numbers ({_listed(names)}): say which is benign, with --benign")
-    is_benign = _matching(names, DEFAULT_BENIGN)
-    if ending := METERS[meter].benign_ending:
-        is_benign |= names.str.endswith(ending)
-    if (doubtful := _matching(names, BENIGN_WORDS) & ~is_benign & ~left_out).any():
+    is_benign = _matching(names, DEFAULT_BENIGN) | (names.str.endswith(ATTEMPTED) & has_attempts)
+    if (doubtful := _matching(names, f"{BENIGN_WORDS}|{BACKGROUND}") & ~is_benign & ~left_out).any():
         raise InputError(
-            f"{_listed(names[doubtful])} may be benign or an attack: name every benign label with --benign"
+            f"{_listed(names[doubtful])} may be benign or an attack: name every benign label with --benign, "
+            "and any to leave out with --ignore"
         )
     return is_benign
 
@@ -95,11 +95,11 @@ def _as_labelled(flows: pd.DataFrame, benign: str | None, ignore: str | None) ->
     if len(names) > 10 * MAX_FAMILIES:
         raise InputError(f"the label column has {len(names):,} distinct values, so it is not a label")
     ignored = _matching(names, ignore, "ignore") if ignore else np.zeros(len(names), bool)
-    unlabelled = _matching(names, UNLABELLED)
+    unlabelled = _matching(names, UNLABELLED) | (_matching(names, BACKGROUND) & METERS[meter].background)
     if benign or by_file:
         is_benign = _matching(names, benign or BENIGN_WORDS, "benign") & (names != "")
     else:
-        is_benign = _benign_labels(names, meter, ignored | unlabelled)
+        is_benign = _benign_labels(names, ATTEMPTS in flows, ignored | unlabelled)
 
     family = written
     if METERS[meter].family_by_file:
@@ -182,7 +182,7 @@ def benign_rows(flows: pd.DataFrame, columns: Iterable[str], benign: str | None,
     if "family" in flows and "label" not in flows:
         flows = flows.assign(label=flows["family"])
     codes, names = pd.factorize(flows["label"].fillna("") if "label" in flows else pd.Series("", flows.index))
-    blank = _matching(names, UNLABELLED) & ~_matching(names, "|".join(filter(None, ["background", ignore])), "ignore")
+    blank = _matching(names, UNLABELLED) & ~(_matching(names, ignore, "ignore") if ignore else np.False_)
     plain = pd.Series(blank[codes]).groupby(flows["source"].array).transform("all").to_numpy()
     stems = file_stems(flows)
     named = stems.isin((each := pd.Index(stems[plain].unique()))[_matching(each, benign or BENIGN_WORDS, "benign")])

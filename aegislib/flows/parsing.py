@@ -3,11 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from aegislib.errors import InputError
 from aegislib.files import SPACE
@@ -15,6 +17,7 @@ from aegislib.files import SPACE
 MISSING = ["", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "(empty)", "#div/0!", "#num!"]
 PROTOCOLS = {"icmp": 1, "igmp": 2, "tcp": 6, "udp": 17, "gre": 47, "esp": 50, "ipv6-icmp": 58, "ospf": 89, "sctp": 132}
 OTHER_PROTOCOL = 255
+DAY = 86_400
 CICIDS2017_DAYS = ("2017-07-03", "2017-07-08")
 
 
@@ -23,16 +26,30 @@ def _refuse(column: pd.Series, bad: pd.Series | np.ndarray, name: str, problem: 
     raise InputError(f"data row {column.index[at]}, column {name!r}: {str(column.iloc[at])[:40]!r} {problem}")
 
 
+def _cast(column: pd.Series, kind: pa.DataType) -> np.ndarray | None:
+    """The values, if they are all written as a program would write them, or are blank."""
+    text = pa.array(column.astype("str"))
+    with suppress(pa.ArrowInvalid):
+        if (blank := pc.is_in(text, pa.array(["", "-"]))).to_numpy(zero_copy_only=False).any():
+            text = pc.if_else(blank, None, text)
+        text[:10].cast(kind)  # a cast is slow to fail on many values
+        return text.cast(kind).to_numpy(zero_copy_only=False)
+    return None
+
+
+def repeated(text: str, times: int) -> pd.api.extensions.ExtensionArray:
+    return pd.array(pa.repeat(pa.scalar(text, pa.large_string()), times), "str")
+
+
 def numbers(column: pd.Series, name: str, *, whole: bool = False) -> np.ndarray:
     """Floats, with NaN for an empty value. `whole` says that the column is a count."""
     if column.dtype.kind in "iufb":
         values = column.to_numpy(np.float64, na_value=np.nan)
+    elif (plain := _cast(column, pa.float64())) is not None:
+        values = plain
     else:
-        try:
-            values = pa.array(column.astype("str")).cast(pa.float64()).to_numpy(zero_copy_only=False)
-        except pa.ArrowInvalid:
-            values = _typed_numbers(column, name, whole)
-    if whole and (fraction := np.isfinite(values) & (values != np.rint(values))).any():
+        values = _typed_numbers(column, name, whole)
+    if whole and (fraction := np.floor(values) < values).any():
         _refuse(column, fraction, name, "is not a whole count: give the meter's own values, unscaled and ungrouped")
     return values
 
@@ -57,17 +74,17 @@ def _typed_numbers(column: pd.Series, name: str, whole: bool) -> np.ndarray:
     return pa.array(text).cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
-def _by_value(column: pd.Series, convert: Callable[[str], object]) -> pd.Series:
-    """Convert each distinct value once."""
+def _distinct(column: pd.Series, convert: Callable[[str], str]) -> tuple[np.ndarray, pd.Series]:
+    """Each row's place among the distinct values, and those values converted."""
     codes, distinct = pd.factorize(column, use_na_sentinel=False)
-    converted = pd.Series([convert("" if pd.isna(value) else str(value).strip()) for value in distinct])
-    return converted.take(codes).set_axis(column.index)
+    return codes, pd.Series([convert("" if pd.isna(value) else str(value).strip()) for value in distinct], dtype="str")
 
 
 def _tidy(value: str) -> str:
     """The dash in CICIDS2017's "Web Attack" labels comes in four spellings, and 1 may come as 1.0."""
+    value = re.sub(r"\x1b\[[\d;]*[mK]", "", value)  # the colours that grep leaves
     value = re.sub(r"\\x96|[\x96\ufffd–]", "-", unicodedata.normalize("NFKC", value).replace("\0", ""))
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", " ".join(value.split()).rstrip("."))
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(value.split()).rstrip("."))
 
 
 def protocols(column: pd.Series) -> np.ndarray:
@@ -80,11 +97,17 @@ def protocols(column: pd.Series) -> np.ndarray:
         )
         return str(PROTOCOLS.get(name, OTHER_PROTOCOL)) if is_name else name
 
-    return numbers(column if column.dtype.kind in "iuf" else _by_value(column, as_number), "protocol", whole=True)
+    if column.dtype.kind in "iuf":
+        return numbers(column, "protocol", whole=True)
+    codes, distinct = _distinct(column, as_number)
+    with suppress(InputError):
+        return numbers(distinct, "protocol", whole=True)[codes]
+    return numbers(distinct.take(codes).set_axis(column.index), "protocol", whole=True)  # to name the row
 
 
 def labels(column: pd.Series) -> pd.Series:
-    return _by_value(column, _tidy).astype("str")
+    codes, distinct = _distinct(column, _tidy)
+    return distinct.take(codes).set_axis(column.index)
 
 
 def times(column: pd.Series, dates: str | None = None, *, office_hours: bool = False) -> pd.Series:
@@ -93,15 +116,27 @@ def times(column: pd.Series, dates: str | None = None, *, office_hours: bool = F
     dates: "day-first" or "month-first". Without it, 03/07/2017 is read the way that every value allows. If both
         do, it is read the way that makes the capture shorter, provided that both put the rows in one order.
     office_hours: if they are the days of CICIDS2017, a time before 8 with no AM or PM is in the afternoon.
+    Times of day with no date start on 2 January 1970, and one that is over 12 hours before the last is a day later.
     """
     if column.dtype.kind == "M":
         return pd.to_datetime(column, utc=True).dt.tz_localize(None).dt.as_unit("us")
+    if column.dtype.kind in "iuf":
+        return _from_epoch(numbers(column, "timestamp"), column.index)
+    if (seconds := _cast(column, pa.float64())) is not None:
+        return _from_epoch(seconds, column.index)
+    for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
+        if (plain := _cast(column, kind)) is not None:
+            return pd.Series(plain, column.index)
     text = column.astype("str").str.strip()
     text = text.mask(text.str.lower().isin(MISSING))
     if text.dropna().str.fullmatch(r"\d+([.,]\d*)?").all():
         return _from_epoch(numbers(text, "timestamp"), column.index)
 
     text = text.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
+    if text.dropna().str.fullmatch(r"([01]?\d|2[0-3])(:[0-5]\d){2}(\.\d+)?").all():
+        seconds = pd.to_timedelta(text).dt.total_seconds().dropna()
+        seconds[:] = np.unwrap(seconds, period=DAY) + DAY
+        return _from_epoch(seconds.reindex(text.index).to_numpy(), text.index)
     text = text.str.replace(r"^(\d{1,2}[-/.]\d{1,2})[-/.](\d\d)( |$)", r"\1/20\2\3", regex=True)
     short = r"^(\d{1,2})[-/.](\d{1,2})[-/.](\d{4}),?"
     is_short = text.str.contains(short.replace("(", "(?:"), na=False)
@@ -125,9 +160,9 @@ def times(column: pd.Series, dates: str | None = None, *, office_hours: bool = F
 
 def _from_epoch(values: np.ndarray, index: pd.Index) -> pd.Series:
     """Seconds, milliseconds, microseconds or nanoseconds since 1970, told apart by size."""
-    largest = np.nan_to_num(values).max(initial=0)
-    scale = 1e6 if largest < 1e11 else 1e3 if largest < 1e14 else 1 if largest < 1e17 else 1e-3
-    return pd.Series(pd.to_datetime(np.rint(values * scale), unit="us", errors="coerce"), index).dt.as_unit("us")
+    whole = np.rint(values * np.array([1e6, 1e3, 1, 1e-3])[np.searchsorted([1e11, 1e14, 1e17], values)])
+    known = np.abs(whole) < 1e17
+    return pd.Series(np.where(known, np.where(known, whole, 0).astype("M8[us]"), np.datetime64("NaT", "us")), index)
 
 
 def _year_first(text: pd.Series, rewritten: pd.Series) -> pd.Series:

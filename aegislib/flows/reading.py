@@ -1,8 +1,9 @@
 """Flow files and DataFrames of any known format, as one table with canonical column names."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import hashlib
+import re
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
-from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -10,43 +11,21 @@ import pandas as pd
 from aegislib.errors import InputError
 from aegislib.files import PathLike
 from aegislib.flows import parsing
-from aegislib.flows.formats import (
-    IDENTIFIERS,
-    LABELS,
-    Dialect,
-    Layout,
-    columns_of,
-    layout_of,
-    measured,
-    spelling,
-)
+from aegislib.flows.containers import errors_named
+from aegislib.flows.formats import ENDS, IDENTIFIERS, LABELS, Dialect, Layout, columns_of, measured, spelling
 from aegislib.flows.meters import METERS, Meter
-from aegislib.flows.tables import BATCH_ROWS, Table, errors_named, open_tables
+from aegislib.flows.sources import Flows, opened
+from aegislib.flows.table import Skipped, Table, Wanted
+from aegislib.memory import free_memory
 
 MAX_ROWS = 50_000_000
+FEWEST_MIRRORED = 4  # rows that are each other's other direction, which show records to be one-way
 # The two files of the CTU-13 sample number their protocols alphabetically (docs/datasets.md gives the evidence).
-# Any other code is an unknown protocol, which the attacker may treat as TCP.
-PROTOCOL_CODES = {"discretized_scenario_11": {0: 1, 1: 6, 2: 17}, "discretized_scenario_12": {1: 1, 3: 6, 4: 17}}
-
-Flows: TypeAlias = pd.DataFrame | PathLike | Iterable[PathLike]
-
-
-def frame_layout(frame: pd.DataFrame, dialect: Dialect) -> Layout:
-    """The layout of a DataFrame, whether it came from `read_flows` or straight from a meter's file."""
-    header = tuple(map(str, frame.columns.tolist()))
-    written_by = list(frame["meter"].unique()) if "meter" in header else []
-    if len(written_by) > 1:
-        raise InputError(f"the rows come from different meters: {' and '.join(map(str, written_by))}")
-    return layout_of(header, dialect, written_by[0] if written_by and written_by[0] in METERS else None)
-
-
-def _table_layout(table: Table, dialect: Dialect) -> Layout:
-    if "meter" in table.header:  # saved from `read_flows`
-        place = [table.header.index("meter")]
-        for first in table.batches(place, place):
-            if len(first) and first.iat[0, 0] in METERS:
-                return layout_of(table.header, dialect, first.iat[0, 0])
-    return layout_of(table.header, dialect)
+# Each is known by the SHA-256 of its first row.
+PROTOCOL_CODES = {
+    "4ce3100d6ecc2f4745ec5bdd3ec75f4c930379cb040f899271eaebc532228861": {0: 1, 1: 6, 2: 17},
+    "06b754e5c38fdb4f1c2c7f8d0b6bbd8395d015eafffc9bb3be94afdf9eaa5f5a": {1: 1, 3: 6, 4: 17},
+}
 
 
 def read_measurement(column: pd.Series, name: str, meter: Meter, scale: float, whole_duration: bool) -> np.ndarray:
@@ -60,22 +39,6 @@ def read_measurement(column: pd.Series, name: str, meter: Meter, scale: float, w
     return numbers if scale == 1 else np.rint(numbers * scale)
 
 
-def _canonical(raw: pd.DataFrame, layout: Layout, source: str) -> pd.DataFrame:
-    """Name and convert the columns of `raw`, which are labelled by their position in the header."""
-    meter = layout.meter
-    found = {name: (raw[place], scale) for name, (place, scale) in layout.fields.items() if place in raw}
-    read = measured(meter, found)
-    frame = {name: column for name, (column, _) in found.items()}
-    whole = meter.whole_duration and not layout.canonical
-    frame |= {name: read_measurement(found[name][0], name, meter, found[name][1], whole) for name in read}
-    frame |= {name: parsing.labels(found[name][0]) for name in LABELS if name in found}
-    if not layout.canonical and "protocol" in frame and hides_protocols(meter, frame.get("state")):
-        codebook = PROTOCOL_CODES.get(source.rpartition("/")[2].partition(".")[0], {})
-        frame["protocol"] = pd.Series(frame["protocol"]).map(codebook).to_numpy(float)
-    frame.setdefault("source", source)
-    return pd.DataFrame(frame | {"meter": meter.name}, raw.index)
-
-
 def hides_protocols(meter: Meter, states: pd.Series | None) -> bool:
     """Argus never writes a state as a number. A file that does was label-encoded, its protocols included."""
     if not meter.states_in_words or states is None:
@@ -84,76 +47,109 @@ def hides_protocols(meter: Meter, states: pd.Series | None) -> bool:
     return bool(written) and all(state.lstrip("-").isdigit() for state in written)
 
 
-def paths_of(paths: PathLike | Iterable[PathLike]) -> list[PathLike]:
-    return [paths] if isinstance(paths, str) or not isinstance(paths, Iterable) else list(paths)
+def _decoded(codes: np.ndarray, table: Table) -> np.ndarray:
+    """Label-encoded protocols, which are unknown unless we hold the file's codebook."""
+    if codebook := PROTOCOL_CODES.get(hashlib.sha256(",".join(table.first_row).encode()).hexdigest()):
+        return pd.Series(codes).map(codebook).fillna(parsing.OTHER_PROTOCOL).to_numpy(float)
+    return np.full(len(codes), np.nan)
 
 
-def listed(flows: Flows | None) -> pd.DataFrame | list[PathLike] | None:
-    """In a form that can be read twice."""
-    return flows if flows is None or isinstance(flows, pd.DataFrame) else paths_of(flows)
+def _canonical(raw: pd.DataFrame, layout: Layout, table: Table) -> pd.DataFrame:
+    """Name and convert the columns of `raw`, which are labelled by their position in the header."""
+    meter, as_written = layout.meter, not layout.canonical
+    frame = {name: raw[place] for name, (place, _) in layout.fields.items() if place in raw}
+    if as_written and meter.gives_end and "duration" in frame:
+        frame["duration"] = (parsing.times(frame["duration"]) - parsing.times(frame["timestamp"])) / pd.Timedelta("1us")
+    for name in measured(meter, frame):
+        scale = layout.fields[name][1]
+        frame[name] = read_measurement(frame[name], name, meter, scale, as_written and meter.whole_duration)
+    frame |= {name: parsing.labels(frame[name]) for name in LABELS if name in frame}
+    if as_written and meter.first_twice and "fwd_packets" in frame:
+        frame["fwd_packets"] = frame["fwd_packets"] - (frame["fwd_packets"] > 1)
+    if as_written and "protocol" in frame and hides_protocols(meter, frame.get("state")):
+        frame["protocol"] = _decoded(frame["protocol"], table)
+    frame.setdefault("source", parsing.repeated(table.name, len(raw)))
+    return pd.DataFrame(frame | {"meter": parsing.repeated(meter.name, len(raw))}, raw.index, copy=False)
 
 
-def _sources(flows: Flows, dialect: Dialect) -> Iterator[tuple[Table, Layout]]:
-    if isinstance(flows, pd.DataFrame):
-
-        def slices(positions: list[int], _: list[int]) -> Iterator[pd.DataFrame]:
-            for start in range(0, len(flows), BATCH_ROWS):
-                raw = flows.iloc[start : start + BATCH_ROWS].take(positions, axis=1)
-                raw.columns, raw.index = pd.Index(positions), pd.RangeIndex(start + 1, start + 1 + len(raw))
-                yield raw
-
-        if len(flows):
-            yield Table("", (), slices), frame_layout(flows, dialect)
-        return
-    for table in open_tables(paths_of(flows), dialect.known_keys()):
-        with errors_named(table.name):
-            layout = _table_layout(table, dialect)
-        yield table, layout
+def _flow_records(raw: pd.DataFrame, layout: Layout, skipped: Skipped) -> pd.DataFrame:
+    """Without the meter's other records, such as Suricata's alerts."""
+    if layout.canonical or not layout.meter.flow_records or layout.meter.flow_records[0] not in layout.fields:
+        return raw
+    name, pattern = layout.meter.flow_records
+    kinds = raw[layout.fields[name][0]]
+    if others := [kind for kind in kinds.dropna().unique() if not re.fullmatch(pattern, str(kind))]:
+        raw = raw[~kinds.isin(others)]
+        skipped.add(len(kinds) - len(raw), f"{name} {others[0]}")
+    return raw
 
 
-def column_names(flows: Flows, dialect: Dialect) -> list[str]:
-    """The canonical name of every column in any of the inputs, from their headers alone."""
-    return list(dict.fromkeys(name for _, layout in _sources(flows, dialect) for name in layout.fields))
+def _require_two_way(flows: pd.DataFrame, meter: Meter) -> None:
+    """With a record for each direction, no row has a reply, and the replies are rows of their own."""
+    if {*ENDS, "bwd_packets"} <= set(flows) and not (flows["bwd_packets"] > 0).any():
+        forth, back = (pd.MultiIndex.from_frame(flows[list(ends)]) for ends in (ENDS, ENDS[2:] + ENDS[:2]))
+        if (forth.isin(back) & (forth != back)).sum() >= FEWEST_MIRRORED:
+            raise InputError(f"the records are one-way, with each reply in a row of its own: {meter.one_way}")
 
 
-def _places(layout: Layout, names: Collection[str]) -> list[int]:
-    return sorted({place for name, (place, _) in layout.fields.items() if name in names})
+def _wanted(table: Table, layout: Layout, keep: Collection[str] | None, read: Collection[str] | None) -> Wanted:
+    def places(names: Collection[str]) -> list[int]:
+        return sorted({place for name, (place, _) in layout.fields.items() if name in names})
+
+    meter = layout.meter
+    measures = set(measured(meter, layout.fields) if read is None else read)
+    names = {*(layout.fields if keep is None else keep), *measures, "source", *(meter.flow_records or ())[:1]}
+    names |= {*["state"] * meter.states_in_words, *["timestamp"] * meter.gives_end, *ENDS * bool(meter.one_way)}
+    positions = places(names) or [0]
+    # A line with no measurement, destination or label is a note. A row of another table may have any one value.
+    telling = places(measures | names & {"dst_ip", "label"}) if meter.of_flows else positions
+    numbers = places(measures - {"protocol", *["duration"] * meter.gives_end})
+    if keep is None:  # the meter's other columns of numbers
+        others = places({column.name for column in columns_of(meter)} - {*IDENTIFIERS, *LABELS, *measures})
+        numbers += [place for place in others if re.fullmatch(r"-?\d+(\.\d+)?", "".join(table.first_row[place:][:1]))]
+    return Wanted(positions, numbers, telling or positions, meter.footer, Skipped(table.name))
 
 
 def flow_batches(
     flows: Flows, dialect: Dialect, keep: Collection[str] | None = None, read: Collection[str] | None = None
 ) -> Iterator[pd.DataFrame]:
-    """Canonical batches in input order, indexed by data row. Times and identifiers stay as written.
+    """Canonical batches in input order, none empty, indexed by data row. Times and identifiers stay as written.
 
     keep: the columns wanted beside the measured ones. None keeps them all.
     read: the measured columns that are wanted. None reads them all.
     """
-    for table, layout in _sources(flows, dialect):
-        measures = measured(layout.meter, layout.fields) if read is None else read
-        wanted = {*(layout.fields if keep is None else keep), *measures, "source"}
-        wanted |= {"state"} if layout.meter.states_in_words else set()
-        positions = _places(layout, wanted) or [0]
-        # A line with no measurement, destination or label is a note. A row of another table may have any one value.
-        measurements = _places(layout, {*measures, *wanted & {"dst_ip", "label"}}) if layout.meter.of_flows else []
+    for table, layout in opened(flows, dialect).tables:
+        wanted = _wanted(table, layout, keep, read)
         with errors_named(table.name):
-            for raw in table.batches(positions, measurements or positions):
-                yield _canonical(raw, layout, table.name)
+            records = (_flow_records(raw, layout, wanted.skipped) for raw in table.batches(wanted))
+            for number, raw in enumerate(filter(len, records)):
+                batch = _canonical(raw, layout, table)
+                if number == 0 and layout.meter.one_way:
+                    _require_two_way(batch, layout.meter)
+                yield batch
+        wanted.skipped.report()
 
 
 def matching_batches(
     flows: Flows, dialect: Dialect, keep: Collection[str] | None = None, read: Collection[str] | None = None
 ) -> list[pd.DataFrame]:
-    """All of `flow_batches`: at least one, none empty, from one meter and with the same measured columns."""
+    """All of `flow_batches`: at least one, from one meter and with the same measured columns."""
     batches: list[pd.DataFrame] = []
-    rows = 0
-    for batch in filter(len, flow_batches(flows, dialect, keep, read)):
-        if batches:
-            _require_same_meter(batches[0], batch)
+    rows, room = 0, free_memory()
+    for batch in flow_batches(flows, dialect, keep, read):
+        if not batches:  # joining the batches takes as much again, and working on some of their columns more still
+            size = batch.memory_usage().sum() / len(batch) * (2 if keep is None else 3.5)
         batches.append(batch)
+        _require_same_meter(batches[0], batch)
         if (rows := rows + len(batch)) > MAX_ROWS:
             raise InputError(f"the input is past the limit of {MAX_ROWS:,} rows: take a sample")
+        if rows * size > room:
+            raise InputError(
+                f"the {room / 1e9:.1f} GB of memory that is free holds about {room / size:,.0f} of these rows, and the "
+                "input has more: take a sample"
+            )
     if not batches:
-        raise InputError("the input has a header but no rows")
+        raise InputError("the input has a header but no rows of flows")
     return same_kind(batches)
 
 
@@ -198,7 +194,7 @@ def with_times(flows: pd.DataFrame, dialect: Dialect) -> pd.DataFrame:
         return flows
     numbered = flows["timestamp"].set_axis(pd.RangeIndex(1, len(flows) + 1))
     times = parsing.times(numbered, dialect.dates, office_hours=meter_of(flows).office_hours)
-    return flows.assign(timestamp=times.to_numpy())
+    return flows.assign(timestamp=times.array)
 
 
 def meter_of(flows: pd.DataFrame) -> Meter:
@@ -220,9 +216,10 @@ def read_flows(
     """
     flows = gather_flows(paths, Dialect.of(format, columns, label, dates)).reset_index(drop=True)
     meter = meter_of(flows)
-    scales = {column.name: column.scale for column in columns_of(meter)}
+    known = {column.name for column in columns_of(meter)}
     text = {*LABELS, "meter", "source", *IDENTIFIERS} - {"id", "src_port", "dst_port"}
-    for name in [name for name in flows if name in scales and name not in text and flows[name].dtype == "str"]:
+    for name in [name for name in flows if name in known - text and flows[name].dtype.kind == "O"]:
         with suppress(InputError):  # a column of words, which no detector reads
+            parsing.numbers(flows[name].iloc[:100], name)
             flows[name] = parsing.numbers(flows[name], name)
     return flows

@@ -11,20 +11,26 @@ from torch import Tensor
 
 from aegislib.errors import InputError
 from aegislib.flows.features import NO_PROTOCOL, Columns, derived_features
-from aegislib.flows.formats import Dialect, measured, spelling
+from aegislib.flows.formats import Dialect, lacking, measured
 from aegislib.flows.meters import Meter
-from aegislib.flows.reading import Flows, matching_batches, meter_of
+from aegislib.flows.reading import matching_batches, meter_of
+from aegislib.flows.sources import Flows
 
 LARGEST = 1e15  # stands in for infinity; whole numbers up to it are exact in float64
+OFTEN = 0.001  # of rows
 ROWS_AT_ONCE = 16_384
 
 
 @dataclass(frozen=True)
 class Schema:
-    """The measured columns of a meter that make up a row. Rows are float64, and features float32."""
+    """The measured columns of a meter that make up a row. Rows are float64, and features float32.
+
+    optional: those that are so often unknown that a detector learns it as a value like any other.
+    """
 
     meter: Meter
     columns: tuple[str, ...]
+    optional: tuple[str, ...] = ()
 
     def named(self, rows: Tensor) -> Columns:
         """rows: (..., columns). A meter's total of bytes is given as the reply's part of it."""
@@ -55,9 +61,8 @@ def stacked(columns: Iterable[Tensor]) -> Tensor:
 
 
 def require(meter: Meter, needed: Iterable[str], present: Iterable[str], source: str = "the input") -> None:
-    if missing := [spelling(meter, name) for name in needed if name not in present]:
-        more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-        raise InputError(f"{source} lacks a column that the detector needs: {', '.join(missing[:3])}{more}")
+    if missing := [name for name in needed if name not in present]:
+        raise InputError(f"{source} {lacking(meter, missing)}")
 
 
 def schema_of(flows: pd.DataFrame) -> Schema:
@@ -67,24 +72,38 @@ def schema_of(flows: pd.DataFrame) -> Schema:
     require(meter, meter.needs[-1 if {"packets", "bytes"} & set(columns) else 0], columns)
     if not columns:
         raise InputError("the table has no column of numbers")
-    return Schema(meter, tuple(columns))
+    may_lack = [name for name in columns if name == "protocol" or not meter.of_flows]
+    optional = (name for name in may_lack if np.mean(~np.isfinite(flows[name].to_numpy(float))) > OFTEN)
+    return Schema(meter, tuple(columns), tuple(optional))
+
+
+def _took_no_time(raw: dict[str, np.ndarray], unset: list[str]) -> np.ndarray:
+    """A flow of one packet did. So did one of two, if the meter left everything unset that it would."""
+    packets = raw["fwd_packets"] + raw["bwd_packets"]
+    return (packets <= 1) | ((packets == 2) & np.isnan([raw[name] for name in unset]).all(0))
 
 
 def repaired_rows(flows: pd.DataFrame, schema: Schema) -> tuple[Tensor, np.ndarray]:
-    """The measured columns as a tensor (n, columns), and which rows had to be repaired.
+    """The measured columns as a tensor (n, columns), and which rows are damaged. Those always alert.
 
-    A missing value becomes 0 and an infinite one 1e15. In flows a negative one becomes 0 too, and a missing
-    protocol means "may be TCP".
+    A missing value becomes 0 and an infinite one 1e15. In flows a negative one becomes 0 too, and an unknown
+    protocol means "may be TCP". Each is damage, unless the column is optional or the meter leaves it unset.
     """
-    rows, repaired = np.empty((len(schema.columns), len(flows))), np.zeros(len(flows), bool)
-    for row, name in zip(rows, schema.columns, strict=True):
-        raw = flows[name].to_numpy(float)
-        row[:] = np.where(np.isnan(raw), 0, raw).clip(0 if schema.meter.of_flows else -LARGEST, LARGEST) + 0.0
-        if name == "protocol":
-            row[row != raw] = NO_PROTOCOL
-        else:
-            repaired |= row != raw
-    return torch.from_numpy(rows.T), repaired
+    meter, names = schema.meter, schema.columns
+    raw, least = {name: np.asarray(flows[name], float) for name in names}, 0 if meter.of_flows else -LARGEST
+    rows, unset = np.array(list(raw.values())), [name for name in meter.unset if name in names]
+    rows += 0.0  # -0.0 would hash as another value
+    changed = ~((rows >= least) & (rows <= LARGEST))
+    for k in np.flatnonzero(changed.any(1)):
+        name, row, damaged = names[k], rows[k], changed[k]
+        row[:] = np.where(np.isnan(row), 0, row).clip(least, LARGEST)
+        if name == "protocol" and meter.of_flows:
+            row[damaged] = NO_PROTOCOL
+        if name in schema.optional:
+            damaged[:] = False
+        elif name in unset:
+            damaged &= ~(np.isnan(raw[name]) & _took_no_time(raw, unset))
+    return torch.from_numpy(rows.T), np.logical_or.reduce(changed)
 
 
 def flow_features(flows: Flows) -> pd.DataFrame:

@@ -9,7 +9,7 @@ import pyarrow.csv
 
 from aegislib.files import PathLike, as_text, replacing
 from aegislib.flows.formats import IDENTIFIERS
-from aegislib.flows.reading import column_names
+from aegislib.flows.sources import opened
 from aegislib.policy.policy import Policy
 from aegislib.progress import progress
 
@@ -22,7 +22,8 @@ class Tally(NamedTuple):
 
 def write_alerts(policy: Policy, paths: Sequence[PathLike], out: PathLike) -> Tally:
     """One row per input flow, in order, in bounded memory. `out` appears only once every flow has an answer."""
-    texts = ["source", *(name for name in column_names(paths, policy.dialect) if name in IDENTIFIERS)]
+    flows = opened(paths, policy.dialect)
+    texts = ["source", *(name for name in flows.columns if name in IDENTIFIERS)]
     answers = [("score", pa.float64()), ("alert", pa.int8()), ("repaired", pa.int8())]
     schema = pa.schema(
         [(texts[0], pa.string()), ("row", pa.int64()), *((name, pa.string()) for name in texts[1:]), *answers]
@@ -35,7 +36,7 @@ def write_alerts(policy: Policy, paths: Sequence[PathLike], out: PathLike) -> Ta
         ) as writer,
         progress(None, "scoring", unit=" flows") as bar,
     ):
-        for batch in policy.score_batches(paths):
+        for batch in policy.score_batches(flows):
             blank = pd.Series(None, batch.index, "str")
             batch = batch.assign(row=batch.index, **{name: as_text(batch.get(name, blank)) for name in texts})
             writer.write_table(pa.Table.from_pandas(batch, schema, preserve_index=False))

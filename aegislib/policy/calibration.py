@@ -8,9 +8,9 @@ import pandas as pd
 
 from aegislib.detectors.cap import CONFIDENCE, capped_threshold, checked_cap, require_benign
 from aegislib.flows.dataset import Dataset, dataset_of
-from aegislib.flows.labels import BENIGN, benign_rows, label_account
-from aegislib.flows.reading import Flows, column_names, listed
-from aegislib.policy.evaluation import flows_for
+from aegislib.flows.labels import BENIGN, benign_rows, label_account, require_label
+from aegislib.flows.sources import Flows, opened
+from aegislib.policy.evaluation import dialect_for, flows_for
 from aegislib.policy.policy import Policy
 
 LISTED_ROWS = 20
@@ -47,12 +47,13 @@ def calibrate(
     `metrics["recalibration"]`; the other metrics still describe the threshold that they were measured at.
     """
     max_fpr = checked_cap(policy.max_fpr if max_fpr is None else max_fpr)
-    flows, schema = listed(flows), policy.threat.schema
-    table, marks = flows_for(policy, flows, {"benign_files": benign_files}, label)
+    dialect, schema = dialect_for(policy, flows, label), policy.threat.schema
+    flows = None if flows is None else opened(flows, dialect)
+    table, marks = flows_for(policy, flows, {"benign_files": benign_files}, dialect)
+    require_label(table, label)
     family, rest = pd.Series(BENIGN, table.index), ~marks["benign_files"]
     if flows is not None and rest.any():
-        columns = column_names(flows, replace(policy.dialect, label=label or policy.dialect.label))
-        family[rest] = benign_rows(table[rest], columns, benign or policy.benign, ignore or policy.ignore).array
+        family[rest] = benign_rows(table[rest], flows.columns, benign or policy.benign, ignore or policy.ignore).array
     data, account = dataset_of(table, family.where(family == BENIGN), schema)
     require_benign(account["distinct"], max_fpr)
     scores = schema.scores(policy.detector.score, data.rows).numpy()

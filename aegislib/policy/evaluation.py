@@ -8,29 +8,34 @@ import pandas as pd
 
 from aegislib.errors import InputError, whole_number
 from aegislib.flows.dataset import dataset_of
+from aegislib.flows.formats import Dialect
 from aegislib.flows.inputs import gather_inputs
 from aegislib.flows.labels import families, label_account, require_label
-from aegislib.flows.reading import Flows, with_times
+from aegislib.flows.reading import with_times
+from aegislib.flows.sources import Flows
 from aegislib.policy.effort import Effort
 from aegislib.policy.measures import measure
 from aegislib.policy.policy import METRICS_VERSION, Policy
 from aegislib.policy.verdict import verdict
 
 
+def dialect_for(policy: Policy, flows: Flows | None, label: str | None) -> Dialect:
+    """The way that the policy's own flows were read. `read_flows` has already renamed the label column."""
+    renamed = isinstance(flows, pd.DataFrame) and "meter" in flows and policy.dialect.label not in flows
+    return replace(policy.dialect, label=label or (None if renamed else policy.dialect.label))
+
+
 def flows_for(
-    policy: Policy, flows: Flows | None, marked: dict[str, Flows | None], label: str | None
+    policy: Policy, flows: Flows | None, marked: dict[str, Flows | None], dialect: Dialect
 ) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
-    """`gather_inputs`, read the way the policy's own flows were, if it can score them.
+    """`gather_inputs`, if the policy can score them.
 
     No rate depends on times, so flows whose times cannot be read are taken as having none.
     """
     if policy.windows:
         raise InputError("this policy scores windows, and only a policy on single flows can be evaluated or calibrated")
-    renamed = isinstance(flows, pd.DataFrame) and "meter" in flows and policy.dialect.label not in flows
-    dialect = replace(policy.dialect, label=label or (None if renamed else policy.dialect.label))
     table, marks = gather_inputs(flows, marked, dialect, policy.threat.schema.columns, parse_times=False)
     policy.check(table)
-    require_label(table, label)
     try:
         return with_times(table, dialect), marks
     except InputError:
@@ -60,7 +65,9 @@ def evaluate(
     changes = {"pad": pad, "packets": packets, "delay": delay, "reshape": reshape}
     threat = policy.threat.with_budget(**{name: value for name, value in changes.items() if value is not None})
     effort, seed = Effort(queries), whole_number("seed", seed)
-    table, marks = flows_for(policy, flows, {"benign_files": benign_files, "attack_files": attack_files}, label)
+    marked = {"benign_files": benign_files, "attack_files": attack_files}
+    table, marks = flows_for(policy, flows, marked, dialect_for(policy, flows, label))
+    require_label(table, label)
     known = [row["family"] for row in policy.metrics.get("families", [])]
     family = families(table, benign or policy.benign, ignore or policy.ignore, known_attacks=known, **marks)
     data, account = dataset_of(table, family, threat.schema)

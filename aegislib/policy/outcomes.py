@@ -18,7 +18,8 @@ RECALLS = ("clean_recall", "worst_case_recall", "certified_recall")
 
 def alerts(detector: Detector, data: Dataset) -> np.ndarray:
     """As `aegis score` would answer, (n,)."""
-    return data.schema.scores(detector.score, data.rows).numpy() > detector.threshold
+    scores = data.schema.scores(detector.score, data.rows).numpy()
+    return (scores > detector.threshold) | data.about["damaged"].to_numpy()
 
 
 def proved(detector: Detector, threat: Threat, rows: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from torch import Tensor
 
@@ -11,8 +12,9 @@ from aegislib.detectors.detector import Detector
 from aegislib.errors import InputError
 from aegislib.files import PathLike
 from aegislib.flows.formats import IDENTIFIERS, Dialect
-from aegislib.flows.reading import Flows, flow_batches, gather_flows
+from aegislib.flows.reading import flow_batches, gather_flows
 from aegislib.flows.schema import repaired_rows, require
+from aegislib.flows.sources import Flows
 from aegislib.flows.windows import CONTEXT, group_windows, window_features
 from aegislib.threats.threat import Threat
 
@@ -66,10 +68,11 @@ class Policy:
     def score_batches(self, flows: Flows) -> Iterator[pd.DataFrame]:
         """`score` in pieces of bounded size, each indexed by data row and with its `source` file."""
         schema, batches = self.threat.schema, self._batches(flows)
-        for batch in filter(len, batches):
+        for batch in batches:
             self.check(batch)
             rows, repaired = repaired_rows(batch, schema)
             scores = self._scores(batch, rows).numpy()
+            scores = np.where(repaired, scores.clip(np.nextafter(self.threshold, np.inf)), scores)
             answers = {
                 "score": scores,
                 "alert": (scores > self.threshold).astype("int8"),
@@ -82,7 +85,7 @@ class Policy:
         """A row for each flow, in order: its identifiers, `score`, `alert` (0 or 1) and `repaired`.
 
         flows: paths, or a DataFrame from `read_flows` or with the meter's own column names. It needs no labels.
-        `repaired` is 1 where a missing, infinite or negative measurement had to be replaced.
+        `repaired` is 1 where a measurement was missing, infinite or negative. Such a flow always alerts.
         """
         parts = list(self.score_batches(flows)) or [pd.DataFrame(columns=["score", "alert", "repaired"])]
         answers = parts[0] if len(parts) == 1 else pd.concat(parts)

@@ -44,6 +44,7 @@ def policy_bytes(policy: Policy) -> bytes:
             "version": FORMAT_VERSION,
             "meter": schema.meter.name,
             "columns": schema.columns,
+            "optional": schema.optional,
             "features": schema.feature_names,
             "threat": {"kind": policy.threat.kind} | threat,
             "detector": {"kind": policy.detector.kind} | detector,
@@ -72,7 +73,8 @@ def _from_format_1(described: dict[str, Any]) -> dict[str, Any]:
     old = described["threat"]
     edits = {"kind": Edits.kind, "budget": old | {"reshape": 1}, "clock": {"tick": 1, "longest": LARGEST}}
     detector = {"kind": Ensemble.kind, "members": described["members"], "threshold": described["threshold"]}
-    return described | {"threat": {"kind": Box.kind} | old if "eps" in old else edits, "detector": detector}
+    threat = {"kind": Box.kind} | old if "eps" in old else edits
+    return described | {"threat": threat, "detector": detector, "optional": ["protocol"]}
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -104,7 +106,7 @@ def load_policy(folder: PathLike, models: Any = None) -> Policy:
     """Open a saved policy. If it was tuned over your own models, pass the same `models` again."""
     path = policy_path(folder)
     described, tensors = _read(path)
-    schema = Schema(METERS[described["meter"]], tuple(described["columns"]))
+    schema = Schema(METERS[described["meter"]], tuple(described["columns"]), tuple(described["optional"]))
     if schema.feature_names != described["features"]:
         raise InputError(f"{path} lists features that this aegislib does not compute")
     supplied = {} if models is None else user_members(models, schema.feature_names, described["benign"])

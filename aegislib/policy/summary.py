@@ -77,6 +77,7 @@ def summary_text(metrics: dict[str, Any]) -> str:
         )
     lines.append(
         f"Of {rows['read']:,} rows read, {rows['duplicates']:,} repeat another, "
-        f"{rows['unlabelled_or_ignored']:,} were unlabelled or ignored, and {rows['repaired']:,} needed repair."
+        f"{rows['unlabelled_or_ignored']:,} were unlabelled or ignored, "
+        f"and {rows['repaired']:,} lack a measurement, so they always alert."
     )
     return "\n".join([*lines, labels_text(metrics["labels"])])

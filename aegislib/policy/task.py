@@ -12,8 +12,8 @@ from aegislib.flows.dataset import Dataset, dataset_of
 from aegislib.flows.formats import Dialect
 from aegislib.flows.inputs import gather_inputs
 from aegislib.flows.labels import BENIGN, families, label_account, require_label
-from aegislib.flows.reading import Flows, column_names, listed
 from aegislib.flows.schema import schema_of
+from aegislib.flows.sources import Flows, opened
 from aegislib.flows.splits import SHARES, TEST, TRAIN, VALIDATION
 from aegislib.threats.box import Box
 from aegislib.threats.budget import Budget
@@ -104,7 +104,8 @@ def prepare(
     max_fpr, seed, budget = checked_cap(max_fpr), whole_number("seed", seed), Budget(pad, packets, delay, reshape)
     max_clean_drop = number_between("max_clean_drop, a fraction (0.03 is 3 points),", max_clean_drop, 0, 1)
     dialect = Dialect.of(format, columns, label, dates)
-    flows, benign_files, attack_files = (listed(each) for each in (flows, benign_files, attack_files))
+    given = [None if each is None else opened(each, dialect) for each in (flows, benign_files, attack_files)]
+    flows, benign_files, attack_files = given
     marked = {"benign_files": benign_files, "attack_files": attack_files, "held_out": hold_out}
     table, marks = gather_inputs(flows, marked, dialect)
     if (held_out := marks.pop("held_out")).all():
@@ -141,7 +142,7 @@ def prepare(
         ignore,
         account,
         labels,
-        column_names(next(each for each in (flows, benign_files, attack_files) if each is not None), dialect),
+        next(each for each in given if each is not None).columns,
     )
     _require_enough(task)
     return task

@@ -9,7 +9,7 @@ import pandas as pd
 from aegislib.detectors.detector import Detector
 from aegislib.flows.dataset import Dataset
 from aegislib.flows.formats import columns_of
-from aegislib.flows.reading import Flows
+from aegislib.flows.sources import Flows
 from aegislib.policy.calibration import calibration_record
 from aegislib.policy.effort import Effort
 from aegislib.policy.hardening import Trained, harden, weight_own_models

@@ -63,9 +63,8 @@ def column_bounds(flow: Columns, budget: Budget, meter: Meter, clock: Clock) -> 
 
     bounds = {name: Interval(column, column) for name, column in flow.items()}
     bounds["duration"] = Interval(quickest(flow["duration"]).clamp(min=0), flow["duration"] + wait)
-    bounds["fwd_bytes"] = Interval(
-        least_bytes(flow["fwd_bytes"], fwd), flow["fwd_bytes"] + fwd.high * budget.pad + appended * largest_appended
-    )
+    sent = (fwd.high + meter.first_twice) * budget.pad + appended * largest_appended
+    bounds["fwd_bytes"] = Interval(least_bytes(flow["fwd_bytes"], fwd), flow["fwd_bytes"] + sent)
     bounds["bwd_bytes"] = Interval(least_bytes(flow["bwd_bytes"], bwd), reply + reaction_bytes)
     if "packets" in flow:
         total = flow["packets"]

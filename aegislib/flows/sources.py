@@ -1,0 +1,86 @@
+"""Inputs opened once: each table with the meter that wrote it. What is not flows is named and passed over."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import pandas as pd
+
+from aegislib.errors import InputError
+from aegislib.files import PathLike
+from aegislib.flows.containers import Entry, entries, errors_named, pipe_entry
+from aegislib.flows.formats import Dialect, Layout, layout_of
+from aegislib.flows.lines import Pipe
+from aegislib.flows.meters import METERS
+from aegislib.flows.table import BATCH_ROWS, NotFlows, Table, Wanted, log
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Unless one is a pipe, they can be read any number of times."""
+
+    tables: list[tuple[Table, Layout]]
+
+    @property
+    def columns(self) -> list[str]:
+        """The canonical name of every column in any of them."""
+        return list(dict.fromkeys(name for _, layout in self.tables for name in layout.fields))
+
+
+Flows: TypeAlias = pd.DataFrame | PathLike | Iterable[PathLike] | Pipe | Sources
+
+
+def frame_layout(frame: pd.DataFrame, dialect: Dialect) -> Layout:
+    """The layout of a DataFrame, whether it came from `read_flows` or straight from a meter's file."""
+    header = tuple(map(str, frame.columns.tolist()))
+    written_by = list(frame["meter"].unique()) if "meter" in header else []
+    if len(written_by) > 1:
+        raise InputError(f"the rows come from different meters: {' and '.join(map(str, written_by))}")
+    return layout_of(header, dialect, written_by[0] if written_by and written_by[0] in METERS else None)
+
+
+def _table_layout(table: Table, dialect: Dialect) -> Layout:
+    if "meter" in table.header:  # saved from `read_flows`
+        written = table.first_row[table.header.index("meter") :][:1]
+        if written and written[0] in METERS:
+            return layout_of(table.header, dialect, written[0])
+    return layout_of(table.header, dialect)
+
+
+def _frame_table(frame: pd.DataFrame) -> Table:
+    def slices(wanted: Wanted) -> Iterator[pd.DataFrame]:
+        for start in range(0, len(frame), BATCH_ROWS):
+            raw = frame.iloc[start : start + BATCH_ROWS].take(wanted.positions, axis=1)
+            raw.columns, raw.index = pd.Index(wanted.positions), pd.RangeIndex(start + 1, start + 1 + len(raw))
+            yield raw
+
+    return Table("", (), slices, ())
+
+
+def _of_flows(found: Iterable[Entry], dialect: Dialect) -> list[tuple[Table, Layout]]:
+    tables, passed_over, read = [], dict[str, list[tuple[str, NotFlows]]](), set()
+    for entry in found:
+        try:
+            with errors_named(entry.name):
+                table = entry.open()
+                tables.append((table, _table_layout(table, dialect)))
+            read.add(entry.among)
+        except NotFlows as error:
+            passed_over.setdefault(entry.among, []).append((entry.name, error))
+    for holder, files in passed_over.items():
+        if not holder or holder not in read:
+            raise files[0][1]
+    for holder, files in passed_over.items():
+        log.warning(f"{holder}: skipped {', '.join(name for name, _ in files)}, where no known flow format was found")
+    return tables
+
+
+def opened(flows: Flows, dialect: Dialect) -> Sources:
+    if isinstance(flows, Sources):
+        return flows
+    if isinstance(flows, pd.DataFrame):
+        return Sources([(_frame_table(flows), frame_layout(flows, dialect))] if len(flows) else [])
+    if isinstance(flows, Pipe):
+        return Sources(_of_flows([pipe_entry(flows, dialect.known_keys())], dialect))
+    paths = [flows] if isinstance(flows, str) or not isinstance(flows, Iterable) else flows
+    return Sources(_of_flows(entries(paths, dialect.known_keys()), dialect))
