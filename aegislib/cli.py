@@ -60,6 +60,17 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "PATH",
         "help": "test on these whole files, and never train on them",
     },
+    "--context": {
+        "action": "store_true",
+        "help": "also count the flows that start around each one; for whole logs with times and addresses",
+    },
+    "--alerts-only": {"action": "store_true", "help": "leave out the flows that do not alert"},
+    "--jsonl": {"action": "store_true", "help": "write JSON lines with Elastic Common Schema's field names"},
+    "--alerts-per-day": {
+        "type": float,
+        "metavar": "N",
+        "help": "in place of --max-fpr, the most false alerts a day at the volume of these flows",
+    },
     "--eps": {"type": float, "help": "attack with a box of this share of each feature's range, in place of edits"},
     "--label": {
         "metavar": "COLUMN",
@@ -96,6 +107,7 @@ def parser() -> argparse.ArgumentParser:
             each.add_argument("folder", **PATH, metavar="DIR", help="the folder that `aegis tune` wrote")
         if flows:
             files = "flow logs (CSV, Zeek, JSON lines, Parquet, xlsx), packet captures, or folders of them"
+            files += "; or - for standard input" if command is commands.score else "; optional with --benign-files"
             # Not nargs="*", with which argparse takes no file after an option.
             each.add_argument("flows", **PATH, metavar=flows, nargs="+", help=files).required = (
                 "--benign-files" not in options
@@ -106,22 +118,26 @@ def parser() -> argparse.ArgumentParser:
 
     tune = verb(
         commands.tune,
-        f"--hold-out --max-fpr --max-clean-drop {BUDGET} --eps "
+        f"--context --hold-out --max-fpr --max-clean-drop {BUDGET} --eps "
         f"{LABELLING} --attack-files --format --columns --dates --queries --seed",
         flows="FLOWS",
     )
     tune.add_argument(
         "--out", **PATH, required=True, metavar="DIR", help="where the policy, report.html and metrics.json go"
     )
-    score = verb(commands.score, policy=True, flows="FLOWS")
+    score = verb(commands.score, "--alerts-only --jsonl", policy=True, flows="FLOWS")
     score.add_argument(
-        "--out", **PATH, required=True, metavar="FILE", help="the CSV to write, with a row for each flow"
+        "--out",
+        **PATH,
+        required=True,
+        metavar="FILE",
+        help="the .csv or .jsonl file to write, which may end in .gz, or - for standard output",
     )
     evaluate = verb(
         commands.evaluate, f"{BUDGET} {LABELLING} --attack-files --queries --seed", policy=True, flows="FLOWS"
     )
     evaluate.add_argument("--out", **PATH, metavar="FILE", help="also write every figure here, as JSON")
-    verb(commands.calibrate, f"--max-fpr {LABELLING}", policy=True, flows="BENIGN")
+    verb(commands.calibrate, f"--max-fpr --alerts-per-day {LABELLING}", policy=True, flows="BENIGN")
 
     reproduce = verb(commands.reproduce, "--profile --only --data --jobs --scheduler --force")
     reproduce.add_argument("--out", **PATH, metavar="DIR", help="where results and figures go (default runs/PROFILE)")

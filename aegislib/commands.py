@@ -2,15 +2,21 @@
 
 import os
 import shutil
+import signal
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aegislib import catalog
 from aegislib.errors import InputError
 from aegislib.files import require_writable, same_file, shipped, write_atomically
 from aegislib.policy.summary import labels_text, percent, summary_text
+
+if TYPE_CHECKING:
+    from aegislib.flows.lines import Pipe
 
 # What each file that we write has near its start. Any other file is someone else's, and is never replaced.
 MARKS = {
@@ -19,7 +25,9 @@ MARKS = {
     "report.html": rb"<title>How much recall survives an adaptive attacker</title>",
     "tune.ipynb": rb"# (The run that made this policy|Tune your own detector)",
 }
-ALERTS_MARK = rb"^source,row,.*score,alert,repaired"
+ALERTS_MARK = (
+    rb'^source,row,[a-z_,]*score,alert,repaired(,family,reason,policy)?\n|^{"@timestamp".*"module": "aegislib"'
+)
 EARLIER_POLICY = "earlier-policy.safetensors"
 
 
@@ -50,21 +58,69 @@ def tune(out: str, flows: list[str] | None = None, **options: Any) -> int:
         )
     finally:
         print(summary)
-    print(f"The {out} folder holds the policy, metrics.json and the report: {folder / 'report.html'}")
+    print(f"The {out} folder holds policy {policy.id}, metrics.json and the report: {folder / 'report.html'}")
     if useless := policy.metrics["verdict"]["no_better_than_chance"]:
         print("aegis: the detector is no better than chance: check the labels, and any held-out files", file=sys.stderr)
     return int(useless)
 
 
-def score(folder: str, flows: list[str], out: str) -> None:
-    """score flows with a saved policy"""
-    from aegislib.policy.alerts import write_alerts
-    from aegislib.policy.policy_file import load_policy
+@contextmanager
+def _followed(flows: list[str]) -> Iterator["Pipe | None"]:
+    """The pipe that `flows` names, if any. Ctrl-C, or a request to terminate, then ends it as if it had closed."""
+    if not any(path == "-" or Path(path).is_fifo() for path in flows):
+        yield None
+        return
+    from aegislib.flows.lines import Pipe
 
-    require_writable(Path(out), ALERTS_MARK)
-    tally = write_alerts(load_policy(folder), flows, out)
-    repaired = f"; {tally.repaired:,} of them lack a usable measurement" if tally.repaired else ""
-    print(f"{tally.alerts:,} alerts among {tally.flows:,} flows are in {out}{repaired}")
+    if len(flows) > 1:
+        raise InputError("a pipe must be the only input")
+    with open(0 if flows == ["-"] else flows[0], "rb", 0, closefd=flows != ["-"]) as file:
+        pipe = Pipe(file.fileno())
+
+        def stop(number: int, _: object) -> None:
+            pipe.stopped = True
+            signal.signal(number, signal.SIG_DFL)  # a second one does not wait
+
+        earlier = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield pipe
+        except InputError:
+            if pipe.has_rows or not pipe.stopped:
+                raise
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+
+def score(folder: str, flows: list[str], out: str, alerts_only: bool = False, jsonl: bool = False) -> None:
+    """score flows with a saved policy, from files or as they arrive on a pipe"""
+    target, ending = None if out == "-" else Path(out), Path(out.lower().removesuffix(".gz")).suffix
+    if target is not None:
+        require_writable(target, ALERTS_MARK)
+        if ending in (".parquet", ".xlsx", ".zip", ".zst", ".bz2", ".xz"):
+            raise InputError(f"alerts are not written as {ending}: end --out with .csv or .jsonl, and .gz if you like")
+    with _followed(flows) as pipe:
+        import torch
+
+        from aegislib.heap import reuse_freed_blocks
+        from aegislib.policy.alerts import write_alerts
+        from aegislib.policy.policy_file import load_policy
+
+        policy, threads = load_policy(folder), torch.get_num_threads()
+        if pipe is not None:
+            policy.stream()
+        options = {"alerts_only": alerts_only, "jsonl": jsonl or ending in (".jsonl", ".ndjson", ".json")}
+        reuse_freed_blocks()
+        torch.set_num_threads(1)  # whole batches are scored side by side
+        try:
+            totals = write_alerts(policy, pipe or flows, target, live=pipe is not None, **options)
+        except BrokenPipeError:  # the reader has all that it wants
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return
+        finally:
+            torch.set_num_threads(threads)
+        summary = totals.text(f"in {out}" if target else "on standard output", policy.id)
+        print(summary, file=sys.stdout if target else sys.stderr)
 
 
 def evaluate(folder: str, flows: list[str] | None = None, out: str | None = None, **options: Any) -> None:

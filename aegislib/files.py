@@ -5,8 +5,9 @@ import os
 import re
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from aegislib.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
+    import pyarrow as pa
 
 PathLike = str | os.PathLike[str]
 MARKED_BYTES = 4_096
@@ -74,22 +76,41 @@ def require_writable(path: Path, mark: bytes) -> None:
             raise InputError(f"cannot write {path}: {each} is read-only")
     if path.exists():
         with path.open("rb") as file:
-            if (start := file.read(MARKED_BYTES)) and not re.search(mark, start):
-                raise InputError(f"{path} was not written by this command: move it, or choose another --out")
+            start = file.read(MARKED_BYTES)
+        if path.suffix.lower() == ".gz":
+            with suppress(zlib.error):
+                start = zlib.decompressobj(wbits=31).decompress(start)
+        if start and not re.search(mark, start):
+            raise InputError(f"{path} was not written by this command: move it, or choose another --out")
 
 
 def same_file(a: PathLike, b: PathLike) -> bool:
     return Path(a).exists() and Path(b).exists() and Path(a).samefile(b)
 
 
-def as_text(column: "pd.Series") -> "pd.Series":
-    """Values for a CSV file. An apostrophe goes before any that a spreadsheet would run as a formula."""
-    column = column.astype("Int64") if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all() else column
+def as_text(column: "pd.Series", *, guarded: bool = True) -> "pd.Series":
+    """Values for a CSV file. guarded: an apostrophe goes before any that a spreadsheet would run as a formula."""
+    import pandas as pd
+    import pyarrow as pa
+
+    if column.dtype.kind in "iuf":  # whole numbers are written without a point
+        numbers = pa.array(column)
+        with suppress(pa.ArrowInvalid):
+            numbers = numbers.cast(pa.int64())
+        return pd.Series(numbers.cast(pa.large_string()), column.index, "str")
     text = column.astype("str")
-    risky = text.str.match(rf"{SPACE}*[=+@-]|[\t\r]", na=False)
-    if not risky.any():
+    if not guarded or not _may_start_formula(pa.array(text)):
         return text
+    risky = text.str.match(rf"{SPACE}*[=+@-]|[\t\r]", na=False)
     return text.mask(risky & ~text.str.fullmatch(r"[-+]?\d*\.?\d*", na=False), "'" + text)
+
+
+def _may_start_formula(text: "pa.Array") -> bool:
+    """Whether any value starts with something other than an ASCII letter or digit, which is quick to rule out."""
+    import pyarrow.compute as pc
+
+    starts = pc.binary_slice(text.cast("large_binary"), 0, 1).unique().drop_null().to_pylist()
+    return not all(start.isalnum() or not start for start in starts)
 
 
 def file_digest(path: PathLike, algorithm: str = "sha256") -> str:

@@ -7,6 +7,6 @@ from typing import Any
 from tqdm import tqdm
 
 
-def progress(steps: Iterable[Any] | None, description: str, **options: Any) -> tqdm:
-    disable = {"1": False, "0": True}.get(os.environ.get("AEGIS_PROGRESS", ""))
+def progress(steps: Iterable[Any] | None, description: str, *, hidden: bool = False, **options: Any) -> tqdm:
+    disable = hidden or {"1": False, "0": True}.get(os.environ.get("AEGIS_PROGRESS", ""))
     return tqdm(steps, description, disable=disable, leave=False, ncols=80, **options)

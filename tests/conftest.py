@@ -1,6 +1,8 @@
 import os
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -56,3 +58,20 @@ def policy(flows):
 def saved(policy, tmp_path):
     save_with_report(policy, tmp_path / "policy")
     return tmp_path / "policy"
+
+
+@pytest.fixture(scope="session")
+def scan_log():
+    """Two hours of simulated benign flows, and among them a scan whose flows are copies of benign ones."""
+    draws = np.random.default_rng(0)
+    benign = aegislib.simulate_flows(6000).query("label == 'BENIGN'")
+    scan = benign.sample(1500, random_state=0).assign(label="Scan", src_ip="203.0.113.7", dst_port=np.arange(1500.0))
+    hosts = [f"192.0.2.{k}" for k in draws.integers(200, size=len(benign))]
+    log = pd.concat([benign.assign(src_ip=hosts), scan])
+    seconds = pd.to_timedelta(draws.integers(7200, size=len(log)), unit="s")
+    return log.assign(timestamp=pd.Timestamp("2024-01-01") + seconds).sort_values("timestamp", ignore_index=True)
+
+
+@pytest.fixture(scope="session")
+def context_policy(scan_log):
+    return aegislib.tune(scan_log, context=True, queries=16, thorough=False)

@@ -250,8 +250,17 @@ def test_the_blue_champion_runs_under_aegis_score(arena, parts, flows, tmp_path)
     hostile = (flows["label"] != "BENIGN").groupby([flows["timestamp"].dt.floor("s"), flows["src_ip"]]).transform("any")
     rates = alerts["alert"].groupby(hostile).mean()
     assert rates[True] > 0.6 and rates[False] < 0.02
-    with pytest.raises(aegislib.InputError, match="windows"):
-        aegislib.evaluate(policy, flows)
+
+    figures, by_label = (
+        aegislib.evaluate(policy, flows, queries=64),
+        alerts["alert"].groupby(flows["label"] != "BENIGN").mean(),
+    )
+    assert [figures["false_positive_rate"], figures["clean_recall"]] == pytest.approx(by_label.tolist())
+    assert figures["certified_recall"] == 0 < figures["worst_case_recall"] < figures["clean_recall"]
+    still = aegislib.evaluate(policy, flows, pad=0, packets=0, delay=0, queries=32)
+    assert still["worst_case_recall"] == pytest.approx(still["clean_recall"])
+    benign = flows[flows["label"] == "BENIGN"]
+    assert 0.02 < aegislib.calibrate(policy, benign, max_fpr=0.05).score(benign)["alert"].mean() <= 0.05
 
 
 def test_no_red_vector_reaches_disk_and_no_socket_opens(arena, parts, tmp_path, monkeypatch):

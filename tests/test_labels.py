@@ -64,8 +64,8 @@ def test_labels_as_datasets_write_them():
     ("labels", "options", "message"),
     [
         (["0", "1", "2"], {}, "say which is benign"),
-        (["ok", "DoS"], {}, "no label looks benign"),
-        (["ok", "DoS"], {"known_attacks": ["DoS"]}, "any of 'ok' is benign"),
+        (["fine", "DoS"], {}, "no label looks benign"),
+        (["fine", "DoS"], {"known_attacks": ["DoS"]}, "any of 'fine' is benign"),
         (["benign", "Benign-Microsoft", "DoS"], {}, "'Benign-Microsoft' may be benign"),
         (["benign", "DoS"], {"benign": "harmless"}, "no label matches 'harmless'"),
         (["benign", "DoS"], {"benign": "*"}, "not a regular expression"),
@@ -148,3 +148,39 @@ def test_a_model_of_other_columns_is_said_not_to_separate_the_classes(flows):
     forest = RandomForestClassifier(10, random_state=0).fit(-1 - features, flows["label"])
     verdict = aegislib.tune(flows, models=forest, queries=1, thorough=False).metrics["verdict"]
     assert verdict["no_better_than_chance"] and "cannot be told from chance" in verdict["reasons"][0]
+
+
+def test_attacks_that_hide_among_unlabelled_files_stop_calibrate(policy, as_written, tmp_path):
+    unlabelled, is_benign = as_written.drop(columns="Label"), as_written["Label"] == "BENIGN"
+    unlabelled[is_benign].to_csv(tmp_path / "monday.csv", index=False)
+    for name, message in (("ddos.csv", "says attack"), ("tuesday.csv", "may hold attacks")):
+        unlabelled[~is_benign].to_csv(tmp_path / name, index=False)
+        with pytest.raises(InputError, match=message):
+            aegislib.calibrate(policy, [tmp_path / "monday.csv", tmp_path / name])
+    insisted = aegislib.calibrate(policy, benign_files=[tmp_path / "monday.csv", tmp_path / "tuesday.csv"])
+    assert insisted.threshold > policy.threshold
+
+
+def test_file_names_never_overrule_labels_that_a_file_holds(as_written, tmp_path):
+    unlabelled, is_benign = as_written.drop(columns="Label"), as_written["Label"] == "BENIGN"
+    files = {"benign": unlabelled[is_benign], "normal_and_ddos": unlabelled, "all": as_written}
+    files |= {"classes": as_written.rename(columns={"Label": "Class"}), "copied": unlabelled[:200]}
+    files |= {"ddos": as_written[~is_benign].assign(Label="DDoS")}
+    for name, table in files.items():
+        table.to_csv(tmp_path / f"{name}.csv", index=False)
+    for other, message in (("classes", "'Class' may hold labels"), ("normal_and_ddos", "both benign and attack")):
+        with pytest.raises(InputError, match=message):
+            prepare([tmp_path / "benign.csv", tmp_path / f"{other}.csv"])
+    labels = prepare(tmp_path / "all.csv", attack_files=tmp_path / "copied.csv").labels
+    assert labels["benign"] == {"BENIGN": is_benign.sum()} and labels["attack"]["copied"] == 200
+    labels = prepare(tmp_path / "ddos.csv", benign_files=tmp_path / "benign.csv").labels
+    assert labels["attack"] == {"DDoS": (~is_benign).sum()}
+
+
+def test_words_that_may_mean_benign_are_never_taken_for_attacks():
+    for word in ("clean", "None", "False Positive"):
+        with pytest.raises(InputError, match="may be benign or an attack"):
+            read(labelled(["benign", word, "DoS"]))
+    with pytest.raises(InputError, match="leaves out 'benign'"):
+        read(labelled(["benign", "clean", "DoS"]), benign="clean")
+    assert read(labelled(["safe", "un-safe", "TBD", "#N/A"]), benign="safe") == ["benign", "un-safe", "-", "-"]

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import struct
 import zipfile
 
 import numpy as np
@@ -157,7 +158,7 @@ def test_a_folder_is_read_or_named(today, saved, tmp_path, capsys):
         said = capsys.readouterr().err
         assert all(name in said for name in ("tue/", "wed.txt", "dns.log", "empty", "notes", "README.md", earlier))
         scores = pd.read_csv(folder / "alerts.csv").groupby("source")["score"].agg(tuple)
-        assert list(scores.index) == ["a/sat.csv", "b/sat.csv", "fri.xlsx/flows.csv", "mon.csv.1", "thu.csv.zst"]
+        assert list(scores.index) == ["a/sat.csv", "b/sat.csv", "fri.xlsx/flows", "mon.csv.1", "thu.csv.zst"]
         assert scores.nunique() == 1 and len(scores.iat[0]) == 40
     assert main(["score", str(saved), str(folder / "dns.log"), "--out", str(folder / "alerts.csv")]) == 2
 
@@ -256,3 +257,37 @@ def test_the_ctu13_codebook_goes_by_content_and_not_by_name(real_data, tmp_path)
     header, _, *rest = original.read_text().splitlines(keepends=True)
     assert read(tmp_path, original.read_text(), "mine.csv")["protocol"].equals(read_flows(original)["protocol"])
     assert read(tmp_path, header + "".join(rest), original.name)["protocol"].isna().all()
+
+
+def test_no_row_is_lost_above_a_later_header(today, tmp_path):
+    whole = today.to_csv(index=False)
+    with pytest.raises(InputError, match="is above the header"):
+        read(tmp_path, today.to_csv(index=False, header=False) + whole)
+    with pytest.raises(InputError, match="values where the header has"):
+        read(tmp_path, whole + today.assign(**{"ICMP Code": 0}).to_csv(index=False))
+
+
+def test_a_cut_that_could_pass_unseen_is_named(tmp_path, caplog):
+    assert len(read(tmp_path, "Dur,TotPkts,TotBytes,SrcBytes\n1,2,184,9")) == 1 and "may be cut short" in caplog.text
+    (tmp_path / "day").mkdir()
+    (tmp_path / "day/conn.log").write_text(json_lines(ZEEK, ZEEK, ZEEK)[9:])
+    with pytest.raises(InputError, match="is not one JSON object"):
+        read_flows(tmp_path / "day")
+
+
+def test_a_capture_reads_alike_on_any_link_and_says_where_it_is_cut(tmp_path, caplog):
+    identifiers, packets = simulate_packets(30)
+    write_pcap(path := tmp_path / "a.pcap", as_lists(packets), identifiers["protocol"].astype(int).tolist())
+    whole, data = read_flows(path), path.read_bytes()
+    records, at = [], 24
+    while at < len(data):  # without Ethernet's header
+        *time, size, _ = struct.unpack_from("<IIII", data, at)
+        records.append(struct.pack("<IIII", *time, size - 14, size - 14) + data[at + 30 : at + 16 + size])
+        at += 16 + size
+    path.write_bytes(data[:20] + struct.pack("<I", 101) + b"".join(records))
+    assert read_flows(path).equals(whole) and not caplog.text
+    path.write_bytes(data[:-5])
+    assert len(read_flows(path)) and "the capture is cut short" in caplog.text
+    path.write_bytes(data[:20] + struct.pack("<I", 189) + data[24:])
+    with pytest.raises(InputError, match="no IP packet on its link type"):
+        read_flows(path)

@@ -12,10 +12,11 @@ from scipy import special
 from aegislib.errors import InputError, number_between
 
 CONFIDENCE = 0.95
+LARGEST_CAP = 0.5
 
 
 def checked_cap(max_fpr: float) -> float:
-    return number_between("max_fpr, a fraction (0.01 is 1%),", max_fpr, 1e-7, 0.5)
+    return number_between("max_fpr, a fraction (0.01 is 1%),", max_fpr, 1e-7, LARGEST_CAP)
 
 
 def benign_rows_needed(max_fpr: float) -> int:

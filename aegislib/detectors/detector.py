@@ -21,6 +21,12 @@ class Detector(Protocol):
     def score(self, x: Tensor) -> Tensor:
         """(n, features) -> (n,), float64."""
 
+    def explained(self, x: Tensor, usual: Tensor) -> tuple[Tensor, Tensor]:
+        """`score`, and for the rows above the threshold how much each feature raised it, (alerts, features).
+
+        usual: (features,), a typical benign row.
+        """
+
     def proves(self, low: Tensor, high: Tensor) -> Tensor:
         """(n,), True where every row between `low` and `high` (n, features) is proved to alert."""
 

@@ -15,6 +15,7 @@ from aegislib.detectors.perceptron import Perceptron, train_perceptron
 from aegislib.detectors.trees import MAX_LEAVES, Trees, from_forest
 from aegislib.errors import InputError
 
+EXPLAINED_AT_ONCE = 512
 BOOSTING = {"learning_rate": 0.15, "l2_regularization": 1}
 RESTORERS: dict[str, Callable[[dict[str, Tensor]], "Member"]] = {
     "logit trees": lambda tensors: Trees(tensors, logistic=True),
@@ -71,6 +72,14 @@ class Ensemble:
 
     def score(self, x: Tensor) -> Tensor:
         return self._blended([member.probability(x) for member in self.members.values()])
+
+    def explained(self, x: Tensor, usual: Tensor) -> tuple[Tensor, Tensor]:
+        """A feature's credit is how far the score falls when it alone takes its usual value."""
+        scores, swapped = self.score(x), torch.eye(x.shape[1], dtype=torch.bool)
+        above = scores > self.threshold
+        parts = x[above].split(EXPLAINED_AT_ONCE)
+        without = torch.cat([self.score(torch.where(swapped, usual, part[:, None]).flatten(0, 1)) for part in parts])
+        return scores, scores[above, None] - without.view(-1, x.shape[1])
 
     def proves(self, low: Tensor, high: Tensor) -> Tensor:
         return self._blended([member.lowest(low, high) for member in self.members.values()]) > self.threshold

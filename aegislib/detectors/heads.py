@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,7 +35,25 @@ class Heads:
         return {name: head.share for name, head in self.heads.items()}
 
     def score(self, x: Tensor) -> Tensor:
-        return torch.stack([head.trees.total(x) - head.offset for head in self.heads.values()]).amax(0)
+        return self._margins(x).amax(0)
+
+    def _margins(self, x: Tensor) -> Tensor:
+        return torch.stack([head.trees.total(x) - head.offset for head in self.heads.values()])
+
+    def explained(self, x: Tensor, usual: Tensor) -> tuple[Tensor, Tensor]:
+        """Each alert is explained by the head that gave its score."""
+        scores, best = self._margins(x).max(0)
+        above = np.flatnonzero(scores.numpy() > self.threshold)
+        winner, rows = best.numpy()[above], x.numpy()[above]
+        credit = np.empty_like(rows)
+        for k, head in enumerate(self.heads.values()):
+            if (own := winner == k).any():
+                credit[own] = head.trees.credit(torch.from_numpy(rows[own])).numpy()
+        return scores, torch.from_numpy(credit)
+
+    def knowing(self, benign: Tensor) -> Self:
+        """With a note of where these benign rows go in its trees, which `explained` needs."""
+        return replace(self, heads={name: h._replace(trees=h.trees.knowing(benign)) for name, h in self.heads.items()})
 
     def proves(self, low: Tensor, high: Tensor) -> Tensor:
         """One head's proof is enough, so each takes only what the later, stronger ones left."""

@@ -6,17 +6,22 @@ worst leaf within reach. The bit trick is QuickScorer's (Lucchese et al. 2015).
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag, pad
+
+from aegislib.detectors.credit import LEAF, leaf_credits
 
 MAX_LEAVES = 64
 UNIT = 2.0**-20  # leaves are whole multiples of this, so that their sum is the same in any order
-CPU_BATCH, GPU_BATCH = 1 << 19, 1 << 26  # rows × trees at a time
-LEAF = -1
+CPU_BATCH, GPU_BATCH = 1 << 18, 1 << 26  # rows × trees at a time
+FEW_ROWS, MANY_ROWS = 16, 512
 
 
 class Trees:
@@ -50,16 +55,22 @@ class Trees:
 
         values = np.zeros((len(feature), MAX_LEAVES), np.int32)
         values[tree, place] = value[tree, node]
-        padded = np.full((len(used), max(map(len, cuts), default=0) + 1), np.inf, np.float32)
-        self._begun, self._unfinished = [], []
-        device = nodes["value"].device
+        padded = np.full((len(used), 1 << max(map(len, cuts), default=0).bit_length()), np.inf, np.float32)
+        begun, unfinished = ([np.empty((0, len(feature)), word)] for _ in range(2))
         for k, column_cuts in enumerate(cuts):
             padded[k, : len(column_cuts)] = column_cuts
-            self._begun.append(torch.as_tensor(table(first[:, k], len(column_cuts) + 1), device=device))
-            self._unfinished.append(torch.as_tensor(~table(last[:, k] + 1, len(column_cuts) + 1), device=device))
-        self._holding = [begun & unfinished for begun, unfinished in zip(self._begun, self._unfinished, strict=True)]
-        self._used, self._cuts, self._values = (torch.as_tensor(a, device=device) for a in (used, padded, values))
-        self._used = self._used.long()
+            begun.append(table(first[:, k], len(column_cuts) + 1))
+            unfinished.append(~table(last[:, k] + 1, len(column_cuts) + 1))
+        device = nodes["value"].device
+        starts = np.cumsum([len(each) for each in begun], dtype=np.int32)[:-1, None]
+        ends = np.concatenate([*unfinished, *begun])
+        holding = np.bitwise_and(*np.split(ends, 2))
+        self._ends, self._holding, self._starts, self._used, self._cuts, self._values = (
+            torch.as_tensor(each, device=device)
+            for each in (ends, holding, starts, used.astype(np.int64), padded, values.ravel())
+        )
+        self._leaves = tree, node, tree * MAX_LEAVES + place
+        self._mixers = torch.from_numpy(np.random.default_rng(0).integers(2**62, size=(2 * len(used), 1))).to(device)
         self._sum_type = torch.int32 if np.abs(values).max(1).sum(dtype=np.int64) < 2**31 else torch.int64
         # A power of two as a float has its logarithm, plus 127, in the exponent bits.
         self._offsets = torch.arange(len(feature), dtype=torch.int32, device=device) * MAX_LEAVES - 127
@@ -71,11 +82,40 @@ class Trees:
 
     def total(self, x: Tensor) -> Tensor:
         """x: (n, features), float32 -> the sum, (n,), exact in float64."""
-        return self._sum(self._holding, self._bins(x), one_leaf=True)
+        return _once_each(self._point_total, self._bins(x), self._mixers)
 
     def least_total(self, low: Tensor, high: Tensor) -> Tensor:
         """A lower bound on `total` between `low` and `high`: the sum of each tree's worst leaf within reach."""
-        return self._sum(self._unfinished + self._begun, torch.cat([self._bins(low), self._bins(high)]))
+        bins = torch.cat([self._bins(low), self._bins(high) + len(self._holding)])
+        return _once_each(self._box_total, bins, self._mixers)
+
+    def knowing(self, benign: Tensor) -> "Trees":
+        """With `benign`, how many of these rows end at each leaf, among its nodes."""
+        tree, node, places = self._leaves
+        reached = torch.cat(list(self._reached(self._bins(benign)))).flatten().bincount(minlength=len(self._values))
+        counts = torch.zeros_like(self.nodes["value"])
+        counts[tree, node] = reached[places].int()
+        return Trees(self.nodes | {"benign": counts}, self.logistic)
+
+    def credit(self, x: Tensor) -> Tensor:
+        """(n, features): how much each feature raised `total` above its mean on the rows that it is `knowing`."""
+
+        def credits(bins: Tensor) -> Tensor:
+            return torch.cat([embedding_bag(part, self._credits, mode="sum") for part in self._reached(bins)])
+
+        found = x.new_zeros(x.shape)
+        if len(self._used):
+            found.index_copy_(1, self._used, _once_each(credits, self._bins(x), self._mixers))
+        return found
+
+    @cached_property
+    def _credits(self) -> Tensor:
+        """(trees × MAX_LEAVES, used features)."""
+        tree, node, places = self._leaves
+        nodes, used = {name: each.cpu().numpy() for name, each in self.nodes.items()}, self._used.cpu().numpy()
+        table = np.zeros((len(self._values), len(used)), np.float32)
+        table[places] = leaf_credits(nodes, used)[tree, node] * UNIT
+        return torch.as_tensor(table, device=self._used.device)
 
     def probability(self, x: Tensor) -> Tensor:
         return self._as_probability(self.total(x))
@@ -90,20 +130,68 @@ class Trees:
         return (total.sigmoid() if self.logistic else total.clamp(0, 1)).float()
 
     def _bins(self, x: Tensor) -> Tensor:
-        return torch.searchsorted(self._cuts, x.T.index_select(0, self._used), out_int32=True)
+        """(used features, n): for each value, its row in the tables."""
+        return _places(self._cuts, x.T.index_select(0, self._used)).add_(self._starts)
 
-    def _sum(self, tables: list[Tensor], bins: Tensor, *, one_leaf: bool = False) -> Tensor:
-        totals = []
-        for part in bins.split(max(1, (CPU_BATCH if bins.is_cpu else GPU_BATCH) // len(self._values)), 1):
-            shape = part.shape[1], len(self._values)
-            possible = tables[0].index_select(0, part[0]) if tables else self._offsets.new_ones(shape)
-            for table, row in zip(tables[1:], part[1:], strict=True):
-                possible &= table.index_select(0, row)
-            worst = possible if one_leaf else possible.bitwise_and_(-possible)
-            leaf = worst.float().abs_().view(torch.int32).bitwise_right_shift_(23).add_(self._offsets)
-            values = self._values.flatten().index_select(0, leaf.flatten()).view_as(leaf)
-            totals.append(values.sum(1, dtype=self._sum_type))
-        return torch.cat(totals).double() * UNIT
+    def _point_total(self, bins: Tensor) -> Tensor:
+        return self._sum(self._reached(bins))
+
+    def _box_total(self, bins: Tensor) -> Tensor:
+        return self._sum(self._reached(bins, boxes=True))
+
+    def _reached(self, bins: Tensor, *, boxes: bool = False) -> Iterator[Tensor]:
+        """For some rows at a time, (rows, trees): the place in `_values` of each tree's leaf, or its worst in reach."""
+        step = max(1, (CPU_BATCH if bins.is_cpu else GPU_BATCH) // len(self._offsets))
+        for part in bins.split(step, 1) if bins.shape[1] > step else [bins]:
+            possible = _common_bits(self._ends if boxes else self._holding, part)
+            possible = possible if len(part) else possible.fill_(1)  # with no test, each tree is one leaf
+            worst = possible.bitwise_and_(-possible) if boxes else possible
+            yield worst.float().abs_().view(torch.int32).bitwise_right_shift_(23).add_(self._offsets)
+
+    def _sum(self, leaves: Iterator[Tensor]) -> Tensor:
+        values = (self._values.index_select(0, each.view(-1)).view_as(each) for each in leaves)
+        totals = [each.sum(1, dtype=self._sum_type) for each in values]
+        return (torch.cat(totals) if len(totals) > 1 else totals[0]).double().mul_(UNIT)
+
+
+def _places(cuts: Tensor, values: Tensor) -> Tensor:
+    """`searchsorted`. cuts: (k, a power of two), each row ending in infinity. values: (k, n).
+
+    On a CPU, halving all the ranges in step is over twice as fast, since no branch is mispredicted.
+    """
+    if values.shape[1] < MANY_ROWS or not values.is_cpu or not len(cuts):
+        return torch.searchsorted(cuts, values, out_int32=True)
+    width, flat, found = cuts.shape[1], cuts.flatten(), []
+    first = torch.arange(0, len(flat), width, dtype=torch.int32)[:, None]
+    for part in values.split(max(1, CPU_BATCH // 4 // len(cuts)), 1):
+        places = first.repeat(1, part.shape[1])
+        for step in (width >> k for k in range(1, width.bit_length())):
+            places.add_(flat[step - 1 :].index_select(0, places.view(-1)).view_as(places) < part, alpha=step)
+        found.append(places.sub_(first))
+    return torch.cat(found, 1)
+
+
+def _common_bits(table: Tensor, rows: Tensor) -> Tensor:
+    """rows: (k, n), into `table` -> (n, trees), the bits that all k of them have."""
+    if not len(rows) or (rows.is_cpu and rows.shape[1] <= FEW_ROWS):  # these take as long as their calls do
+        return torch.from_numpy(np.bitwise_and.reduce(table.cpu().numpy()[rows.cpu().numpy()])).to(table.device)
+    common = table.index_select(0, rows[0])
+    for row in rows[1:]:
+        common &= table.index_select(0, row)
+    return common
+
+
+def _once_each(work: Callable[[Tensor], Tensor], bins: Tensor, mixers: Tensor) -> Tensor:
+    """`work` on bins (k, n) -> (n, ...). Many flows fall in the same bins, and are worked on once."""
+    if bins.shape[1] < MANY_ROWS or not bins.is_cpu:
+        return work(bins)
+    place, hashes = pd.factorize((bins * mixers[: len(bins)]).sum(0).numpy())
+    chosen = np.empty(len(hashes), np.int64)
+    chosen[place] = np.arange(len(place))
+    distinct = bins.numpy().take(chosen, 1)
+    if len(chosen) > 0.9 * len(place) or not np.array_equal(distinct.take(place, 1), bins.numpy()):
+        return work(bins)
+    return work(torch.from_numpy(distinct)).index_select(0, torch.from_numpy(place))
 
 
 def _leaf_bins(
@@ -154,7 +242,7 @@ def averaged(boosters: Sequence[Trees]) -> Trees:
 
     def together(name: str) -> Tensor:
         parts = [each.nodes[name] for each in boosters]
-        return torch.cat([torch.nn.functional.pad(part, (0, size - part.shape[1]), value=LEAF) for part in parts])
+        return torch.cat([pad(part, (0, size - part.shape[1]), value=LEAF) for part in parts])
 
     nodes = {name: together(name) for name in boosters[0].nodes}
     return Trees(nodes | {"value": (nodes["value"].double() / len(boosters)).round().int()}, logistic=True)

@@ -27,7 +27,7 @@ from aegislib.flows.captures import capture_table
 from aegislib.flows.delimited import delimited_table, shape_of
 from aegislib.flows.json_lines import is_json, json_table
 from aegislib.flows.lines import Pipe, Text, file_text
-from aegislib.flows.table import BATCH_ROWS, Table, Wanted, log, numbered
+from aegislib.flows.table import BATCH_ROWS, NotFlows, Raw, Skipped, Table, Wanted, log, numbered
 
 UNPACKERS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
@@ -58,7 +58,8 @@ def errors_named(name: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise type(error)(f"{name}: {error}" if name else str(error)) from None
+        kind = NotFlows if isinstance(error, NotFlows) else InputError
+        raise kind(f"{name}: {error}" if name else str(error)) from None
     except MemoryError:
         raise
     except UNREADABLE as error:
@@ -69,16 +70,18 @@ def _printable(name: str) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def _tables_among(paths: Iterable[Path], holder: str, ending: str) -> list[Path]:
+def _tables_among(paths: Iterable[Path], holder: str, *, packed: bool) -> list[Path]:
     """Those with a table's ending. The others are named, unless they are hidden."""
+    ending, how = (rf"{TEXT}$", "unpack them and give them") if packed else (TABLE, "give them")
     paths = sorted(path for path in paths if not path.name.startswith("."))
-    tables = [path for path in paths if re.search(ending, path.name, re.IGNORECASE) and not path.is_dir()]
-    others = ", ".join(_printable(path.name) + "/" * path.is_dir() for path in sorted({*paths} - {*tables}))
+    tables = [path for path in paths if re.search(ending, path.name, re.IGNORECASE) and (packed or path.is_file())]
+    rest = sorted({*paths} - {*tables})
+    others = ", ".join(_printable(path.name) + "/" * (not packed and path.is_dir()) for path in rest)
     if not tables:
-        found = f", only {others[:200]}: give what you want read by name" if others else ""
+        found = f", only {others[:200]}: to have those read, {how} by name" if others else ""
         raise InputError(f"{holder} holds no file with the ending of a table{found}")
     if others:
-        log.warning(f"{holder}: skipped {others}, which are read only if you give them by name")
+        log.warning(f"{holder}: skipped {others}, which are read only if you {how} by name")
     return tables
 
 
@@ -99,7 +102,7 @@ def _parquet_table(name: str, path: Path) -> Table:
     with path.open("rb") as stream, pyarrow.parquet.ParquetFile(stream) as file:
         header, first = tuple(file.schema_arrow.names), next(file.iter_batches(1), None)
 
-    def batches(wanted: Wanted) -> Iterator[pd.DataFrame]:
+    def batches(wanted: Wanted, skipped: Skipped) -> Iterator[Raw]:
         with path.open("rb") as stream, pyarrow.parquet.ParquetFile(stream) as file:
             columns = [header[place] for place in wanted.positions]
             yield from numbered(file.iter_batches(BATCH_ROWS, columns=columns), wanted.positions)
@@ -118,7 +121,7 @@ def _entries_in(path: Path, name: str, among: str, known: set[str]) -> list[Entr
 
     suffix = path.suffix.lower()
     if not path.is_file():
-        raise InputError("not a regular file: only `aegis score` reads a pipe, which it takes as -")
+        raise InputError("not a regular file: only `aegis score` reads a pipe, as its only input")
     if suffix == ".parquet":
         return [Entry(name, partial(_parquet_table, name, path), among)]
     if re.fullmatch(CAPTURE, suffix):
@@ -126,14 +129,14 @@ def _entries_in(path: Path, name: str, among: str, known: set[str]) -> list[Entr
     if suffix == ".zip":
         with zipfile.ZipFile(path) as archive:
             members = {Path(each): each for each in archive.namelist() if not each.endswith("/")}
-        tables = _tables_among(members, name, rf"{TEXT}$")
+        tables = _tables_among(members, name, packed=True)
         named = zip(tables, _distinct_names(tables), strict=True)
         return [text_entry(own, partial(_member, path, members[each]), among or name) for each, own in named]
     if suffix == ".xlsx":
         with path.open("rb") as stream:
             sheets = pd.read_excel(stream, None, header=None, dtype=object, na_filter=False, engine="calamine")
         texts = {title: sheet.to_csv(index=False, header=False).encode() for title, sheet in sheets.items()}
-        named_texts = {f"{name}/{title}.csv" if len(texts) > 1 else name: text for title, text in texts.items()}
+        named_texts = {f"{name}/{title}" if len(texts) > 1 else name: text for title, text in texts.items()}
         return [text_entry(own, partial(io.BytesIO, text), among or name) for own, text in named_texts.items()]
     return [text_entry(name, partial(UNPACKERS.get(suffix, open), path, "rb"), among)]
 
@@ -145,7 +148,9 @@ def entries(paths: Iterable[PathLike], known: set[str]) -> Iterator[Entry]:
         if not path.exists():
             raise InputError(f"{path}: no such file or folder")
         folder = _printable(str(path)) if path.is_dir() else ""
-        files += [(each, folder) for each in (_tables_among(path.iterdir(), folder, TABLE) if folder else [path])]
+        files += [
+            (each, folder) for each in (_tables_among(path.iterdir(), folder, packed=False) if folder else [path])
+        ]
     if not files:
         raise InputError("no input file was given")
     for (path, folder), name in zip(files, _distinct_names([path for path, _ in files]), strict=True):

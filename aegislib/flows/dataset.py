@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from aegislib.flows.labels import BENIGN
-from aegislib.flows.schema import Schema, repaired_rows
+from aegislib.flows.schema import Schema, rows_in_context
 from aegislib.flows.splits import SHARES, TEST, TRAIN, VALIDATION, interleaved_folds, split, time_blocks
 
 ABOUT = ("timestamp", "src_ip")  # the identifiers that a dataset keeps
@@ -54,8 +54,24 @@ class Dataset:
     def has_times(self) -> bool:
         return "timestamp" in self.about and bool(self.about["timestamp"].notna().any())
 
+    def seconds_covered(self) -> float:
+        """The time from each file's first flow to its last, or 0 without times. Where files overlap, it counts once."""
+        if not self.has_times:
+            return 0.0
+        spans = self.about.groupby("source")["timestamp"].agg(["min", "max"]).dropna().sort_values("min")
+        reached = spans["max"].cummax()
+        overlap = (reached.shift() - spans["min"]).dt.total_seconds().clip(lower=0).sum()
+        return float((reached - spans["min"]).dt.total_seconds().sum() - overlap)
+
     def features(self) -> Tensor:
         return self.schema.features(self.rows)
+
+    def alone(self) -> "Dataset":
+        """Without its counts, so that more rows are alike."""
+        rows = self.rows[:, : len(self.schema.columns)].contiguous()
+        return Dataset(
+            self.schema.alone, rows, self.about.assign(pattern=pd.factorize(_fingerprints(rows, self.about))[0])
+        )
 
     def groups(self) -> np.ndarray:
         """A number for each family in each file. Where a file has too few of a family to cut, they join others'."""
@@ -117,6 +133,11 @@ class Dataset:
         return interleaved_folds(self.groups(), count, chronological=self.has_times, seed=seed)
 
 
+def _fingerprints(rows: Tensor, about: pd.DataFrame) -> np.ndarray:
+    hashed = pd.DataFrame(rows.numpy(), copy=False).assign(family=about["family"].array)
+    return pd.util.hash_pandas_object(hashed, index=False).to_numpy() ^ about["damaged"].to_numpy()
+
+
 def joined(*parts: Dataset) -> Dataset:
     """Parts of one dataset, one after another."""
     about = pd.concat([part.about for part in parts], ignore_index=True)
@@ -126,12 +147,14 @@ def joined(*parts: Dataset) -> Dataset:
 def dataset_of(
     flows: pd.DataFrame, family: pd.Series, schema: Schema, **more: np.ndarray
 ) -> tuple[Dataset, dict[str, int]]:
-    """The rows of `flows` that have a family, and an account of all its rows. Times must be parsed.
+    """The rows of `flows` that have a family, and an account of all its rows. Times must be parsed, and the
+    rows in the order of the log.
 
     more: other columns for `about`, with a value for each row of `flows`.
-    Ties in time go by a hash of the row, so the order of the input does not matter. Rows with no time come first.
+    Ties in time go by a hash of the row, so without context the order of the input does not matter.
+    Rows with no time come first.
     """
-    rows, repaired = repaired_rows(flows, schema)
+    rows, repaired = rows_in_context(flows, schema, schema.context.follower(None))
     about = flows[[name for name in ABOUT if name in flows]].assign(
         family=pd.Categorical(family),
         source=pd.Categorical(flows["source"]),
@@ -140,8 +163,7 @@ def dataset_of(
         damaged=repaired,
         **more,
     )
-    hashed = pd.DataFrame(rows.numpy(), copy=False).assign(family=about["family"].array)
-    fingerprint = pd.util.hash_pandas_object(hashed, index=False).to_numpy() ^ repaired
+    fingerprint = _fingerprints(rows, about)
     labelled = np.flatnonzero(family.notna())
     times = [about["timestamp"].to_numpy().view(np.int64)[labelled]] if "timestamp" in about else []
     order = labelled[np.lexsort([fingerprint[labelled], *times])]

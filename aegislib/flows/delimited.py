@@ -9,7 +9,6 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -17,7 +16,7 @@ import pyarrow.csv
 from aegislib.errors import InputError
 from aegislib.flows.formats import key
 from aegislib.flows.lines import Parsed, Text, count, parsed_rows, pieces
-from aegislib.flows.table import NotFlows, Table, Wanted, numbered
+from aegislib.flows.table import NotFlows, Raw, Skipped, Table, Wanted, log, numbered
 
 MAX_COLUMNS = 2_000
 HEAD_LINES = 100
@@ -48,14 +47,16 @@ HEADERLESS = {
 
 @dataclass(frozen=True)
 class Shape:
-    """names: one for each value of a row. above: the lines before the rows. first_row: empty if there is none yet.
+    """names: one for each value of a row. above: the lines before the rows, of which `titles` say something.
 
+    first_row: empty if there is none yet.
     zeek: it is Zeek's own layout, which has no quotes. appended: the names of labels that share the last value.
     """
 
     names: tuple[str, ...]
     separator: str
     above: int
+    titles: tuple[str, ...]
     first_row: tuple[str, ...]
     zeek: bool
     appended: tuple[str, ...]
@@ -70,13 +71,16 @@ def _is_gap(line: str, separator: str) -> bool:
 
 
 def _find_header(lines: list[str], known: set[str]) -> tuple[int, str, list[str]]:
-    """The number, separator and names of the line with most `known` names."""
+    """The number, separator and names of the first line that has about as many `known` names as any."""
     readings = [
         (number, separator, next(csv.reader([line.removeprefix(FIELDS)], delimiter=separator), []))
         for number, line in enumerate(lines)
         for separator in ",;\t|"
     ]
-    return max(readings, key=lambda reading: (len({key(n) for n in reading[2]} & known), len(reading[2]), -reading[0]))
+    counts = [len({key(name) for name in names} & known) for _, _, names in readings]
+    likely = [reading for reading, found in zip(readings, counts, strict=True) if found > max(2, max(counts) / 2)]
+    ranked = sorted(zip(readings, counts, strict=True), key=lambda each: (-each[1], -len(each[0][2])))
+    return likely[0] if likely else ranked[0][0]
 
 
 def shape_of(head: bytes, known: set[str]) -> Shape:
@@ -84,7 +88,10 @@ def shape_of(head: bytes, known: set[str]) -> Shape:
     if not any(line.strip() for line in lines):
         raise NotFlows("the file is empty")
     if "\0" in lines[0]:
-        raise InputError("not UTF-8 text: save it as CSV in UTF-8, or as Parquet")
+        raise InputError(
+            "not UTF-8 text: save it as CSV in UTF-8. A packed file needs its own ending, such as .gz, and a capture "
+            "must be unpacked and end in .pcap"
+        )
     implied = [header for row, header in HEADERLESS.items() if re.fullmatch(row, lines[0].strip())]
     lines = implied + lines[:1] if implied else lines
     number, separator, names = _find_header(lines, known)
@@ -94,13 +101,16 @@ def shape_of(head: bytes, known: set[str]) -> Shape:
     rows = [line for line in lines[number + 1 :] if not _is_gap(line, separator)]
     first = next(csv.reader(rows, delimiter=separator), names)
     if implied:  # what follows the usual columns is unknown, and may be a label
-        names += ["" if re.fullmatch(UNSET, value) else "unnamed label" for value in first[len(names) :]]
+        names += ["" if re.fullmatch(UNSET, first[k]) else f"label {k + 1}" for k in range(len(names), len(first))]
     elif not "".join(first[len(names) :] + names[len(first) :]).strip():  # only one ends in a separator
         names = (names + [""] * len(first))[: len(first)]
     last, *appended = names[-1].split(APPENDED) if zeek else names[-1:]
-    above = 0 if implied else number + 1
+    above, titles = 0 if implied else number + 1, [line for line in lines[:number] if not _is_gap(line, separator)]
+    for title in titles:
+        if sum(bool(re.search(r"\d", value)) for value in title.split(separator)) > max(2, len(names) / 2):
+            raise InputError(f"the row that starts {title[:60]!r} is above the header: put the header first")
     values = tuple(value.strip() for value in first) if rows else ()
-    return Shape((*names[:-1], last), separator, above, values, zeek, tuple(appended))
+    return Shape((*names[:-1], last), separator, above, tuple(titles), values, zeek, tuple(appended))
 
 
 def _refuse_swallowed_rows(piece: bytes, shape: Shape) -> None:
@@ -196,6 +206,8 @@ def _parse(shape: Shape, wanted: Wanted, piece: bytes) -> Parsed:
             notes.append(row.text)
         elif not _is_gap(row.text, shape.separator):
             broken.append((row.text, f"has {row.actual_columns} values where the header has {len(shape.names)}"))
+    if piece[-1] not in b"\r\n" and last in wanted.numbers and not broken:
+        log.warning("the last line has no line end, so its last value may be cut short")
     return Parsed(rows.select(list(map(str, wanted.positions))), notes, broken)
 
 
@@ -203,7 +215,7 @@ def _require_same_fields(line: str, shape: Shape, wanted: Wanted) -> None:
     """Zeek names its columns again whenever it starts a new log."""
     names = re.split(f"\t|{APPENDED}", line.removeprefix(FIELDS))
     ours = (*shape.names, *shape.appended)
-    if any(names[place : place + 1] != [ours[place]] for place in wanted.positions):
+    if len(names) != len(ours) or any(names[place] != ours[place] for place in wanted.positions):
         raise InputError("a later #fields line has other columns than the first: read the logs as separate files")
 
 
@@ -221,9 +233,10 @@ def delimited_table(name: str, text: Text, known: set[str]) -> Table:
     """known: the keys of the names by which the header is told from a title."""
     shape = shape_of(text.head, known)
 
-    def batches(wanted: Wanted) -> Iterator[pd.DataFrame]:
+    def batches(wanted: Wanted, skipped: Skipped) -> Iterator[Raw]:
+        skipped.add(len(shape.titles), "".join(shape.titles[:1]).strip())
         texts = _below(pieces(text.blocks(), quoted=not shape.zeek), shape.above)
-        rows = parsed_rows(partial(_parse, shape, wanted), texts, wanted.skipped, live=text.live)
+        rows = parsed_rows(partial(_parse, shape, wanted), texts, skipped, live=text.live)
         return numbered(rows, wanted.positions)
 
     return Table(name, (*shape.names, *shape.appended), batches, shape.first_row)

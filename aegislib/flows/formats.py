@@ -63,7 +63,7 @@ def columns_of(meter: Meter) -> list[Column]:
 
 def measured(meter: Meter, present: Iterable[str]) -> list[str]:
     """Of the canonical columns `present`, those that a detector reads. The recomputed ones follow from these."""
-    present = list(present)
+    present = dict.fromkeys(present)
     if not meter.of_flows:
         return [name for name in present if name not in (*IDENTIFIERS, *LABELS, "meter", "source")]
     return [c.name for c in columns_of(meter) if c.role in ("fixed", "edited") and c.name in present]
@@ -75,7 +75,8 @@ def spelling(meter: Meter, name: str) -> str:
     return next((f"{c.spellings[0]!r} ({name})" for c in known if c.name == name), repr(name))
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Layout:
     """A header understood. fields: canonical name -> (position, scale). Unknown columns keep their own names."""
 
     meter: Meter

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
 from aegislib.flows.lines import Parsed, Text, parsed_rows, pieces
-from aegislib.flows.table import NotFlows, Table, Wanted, numbered
+from aegislib.flows.table import NotFlows, Raw, Skipped, Table, Wanted, numbered
 
 Path = tuple[str, ...]
 TYPES = {str: pa.string(), bool: pa.bool_(), int: pa.float64(), float: pa.float64()}
@@ -31,12 +30,13 @@ EXPECTED: dict[str, dict[str, Any]] = {
 
 
 def is_json(head: bytes) -> bool:
-    return head.lstrip(b"\xef\xbb\xbf \t\r\n[").startswith(b"{")
+    """Its first line may be the end of one that was cut."""
+    return any(line.lstrip(b" \t[").startswith(b"{") for line in head.lstrip(b"\xef\xbb\xbf \r\n").split(b"\n", 2)[:2])
 
 
 def _record(line: str) -> dict[str, Any] | None:
     try:
-        record = json.loads(line)
+        record = json.loads(line, parse_constant=int)  # NaN is not JSON, and `int` refuses it
     except (ValueError, RecursionError):
         return None
     return record if isinstance(record, dict) else None
@@ -88,9 +88,8 @@ def _parse(types: dict[Path, pa.DataType], piece: bytes) -> Parsed:
 
 def json_table(name: str, text: Text) -> Table:
     lines = text.head.decode("utf-8-sig", "replace").strip().split("\n")
-    if _record(lines[0]) is None:
-        raise NotFlows("not a JSON log, which has one whole object on each line")
-    records = list(filter(None, map(_record, lines)))
+    if not (records := list(filter(None, map(_record, lines)))):
+        raise NotFlows("not a JSON log, which has one whole object on each line, the first within 1 MB")
     records += [fields for mark, fields in EXPECTED.items() if mark in records[0]]
     types: dict[Path, pa.DataType] = {}
     for record in records:
@@ -98,9 +97,9 @@ def json_table(name: str, text: Text) -> Table:
             types.setdefault(path, kind)
     paths = list(types)
 
-    def batches(wanted: Wanted) -> Iterator[pd.DataFrame]:
+    def batches(wanted: Wanted, skipped: Skipped) -> Iterator[Raw]:
         parse = partial(_parse, {paths[place]: types[paths[place]] for place in wanted.positions})
-        rows = parsed_rows(parse, pieces(text.blocks(), quoted=False), wanted.skipped, live=text.live)
+        rows = parsed_rows(parse, pieces(text.blocks(), quoted=False), skipped, live=text.live)
         return numbered(rows, wanted.positions)
 
     first_row = tuple(str(records[0].get(path[0], "")) for path in paths)

@@ -14,11 +14,13 @@ from aegislib.flows.meters import METERS
 BENIGN = "benign"
 BENIGN_WORDS = r"benign|normal|legit(imate)?|(non|not|no)[\W_]?(malicious|attack)"
 DEFAULT_BENIGN = rf"^({BENIGN_WORDS}|0|false)([\W_](traffic|flows?))?$|^(flow=)?(from|to)-normal"  # the last: CTU-13
-UNLABELLED = r"^(\W*|n/?a|nan|null|\(empty\)|unknown|unlabell?ed|no ?label|needmanuallabel)$"
+UNLABELLED = r"^(\W*|#?n/?a|tbd|nan|null|\(empty\)|unknown|unlabell?ed|no ?label|needmanuallabel)$"
 BACKGROUND = r"^(background|flow=.*background.*)$"  # unlabelled in some datasets, and elsewhere perhaps benign
 # Only the corrected CICIDS releases have this column. Their authors count the attempts that it explains as benign.
 ATTEMPTS, ATTEMPTED = "attempted_category", " - Attempted"
-ATTACK_WORDS = r"^(1|true)$|attack|malicious|malware|botnet"
+MAYBE_BENIGN = r"^(clean|ok|good|safe|harmless|none|false positive)$"
+ATTACK_NAMES = r"attacks?|malicious|malware|bot(net)?|d?dos|(port)?scan(ning)?|brute.?force|patator|flood|exploits?|c&c"
+ATTACK_WORDS = rf"^(1|true)$|{ATTACK_NAMES}"
 LABEL_COLUMNS = (
     r"(?!ipv6flow).*label.*|class(name)?|category|(is)?(attack|malicious)(cat|type|name)?|tag|target|verdict|y"
 )
@@ -33,8 +35,9 @@ def _matching(names: pd.Index, pattern: str, what: str = "") -> np.ndarray:
     So `normal` matches neither `abnormal` nor `non-normal`, and `1` does not match `-1`.
     """
     start = r"(?<![^\W_])"
+    not_negated = rf"(?<!{start}no[nt][\W_])(?<!{start}(?:no|un)[\W_])"
     try:
-        expression = re.compile(rf"{start}(?<!{start}no[nt][\W_])(?:{pattern})(?![^\W_])", re.IGNORECASE)
+        expression = re.compile(rf"{start}{not_negated}(?:{pattern})(?![^\W_])", re.IGNORECASE)
     except re.error as error:
         raise InputError(f"the {what} pattern {pattern!r} is not a regular expression: {error.msg}") from None
     found = (expression.fullmatch(name) if re.fullmatch(NUMBER, name) else expression.search(name) for name in names)
@@ -57,6 +60,11 @@ def file_stems(flows: pd.DataFrame) -> pd.Series:
     return flows["source"].map(stems)
 
 
+def _refuse_unnamed_labels(columns: Iterable[str], otherwise: str) -> None:
+    if suspects := [name for name in columns if name not in LABELS and re.fullmatch(LABEL_COLUMNS, key(name))]:
+        raise InputError(f"the column {suspects[0]!r} may hold labels: name it with --label, or {otherwise}")
+
+
 def _by_file(flows: pd.DataFrame) -> bool:
     """With no label column, the files are taken as one per class, and their names are the labels."""
     return "label" not in flows or bool(flows["label"].isna().all())
@@ -67,7 +75,7 @@ def _benign_labels(names: pd.Index, has_attempts: bool, left_out: np.ndarray) ->
     if (names.str.fullmatch(NUMBER) & ~left_out).sum() > 2:
         raise InputError(f"the labels are numbers ({_listed(names)}): say which is benign, with --benign")
     is_benign = _matching(names, DEFAULT_BENIGN) | (names.str.endswith(ATTEMPTED) & has_attempts)
-    if (doubtful := _matching(names, f"{BENIGN_WORDS}|{BACKGROUND}") & ~is_benign & ~left_out).any():
+    if (doubtful := _matching(names, f"{BENIGN_WORDS}|{BACKGROUND}|{MAYBE_BENIGN}") & ~is_benign & ~left_out).any():
         raise InputError(
             f"{_listed(names[doubtful])} may be benign or an attack: name every benign label with --benign, "
             "and any to leave out with --ignore"
@@ -98,6 +106,10 @@ def _as_labelled(flows: pd.DataFrame, benign: str | None, ignore: str | None) ->
     unlabelled = _matching(names, UNLABELLED) | (_matching(names, BACKGROUND) & METERS[meter].background)
     if benign or by_file:
         is_benign = _matching(names, benign or BENIGN_WORDS, "benign") & (names != "")
+        if benign and (overruled := (names.str.lower() == BENIGN) & ~is_benign & ~ignored).any() and is_benign.any():
+            raise InputError(f"the pattern {benign!r} leaves out {_listed(names[overruled])}: give '{benign}|benign'")
+        if not benign and (mixed := is_benign & _matching(names, ATTACK_NAMES)).any():
+            raise InputError(f"the name of {_listed(names[mixed])} says both benign and attack: rename it, or label it")
     else:
         is_benign = _benign_labels(names, ATTEMPTS in flows, ignored | unlabelled)
 
@@ -130,11 +142,13 @@ def families(
     benign_files: np.ndarray | None = None,
     attack_files: np.ndarray | None = None,
     known_attacks: Collection[str] | None = None,
+    columns: Iterable[str] = (),
 ) -> pd.Series:
     """For each row, "benign" or its attack family; NaN where it is unlabelled or ignored.
 
     benign_files, attack_files: the rows of files that the user says are all of that class.
     known_attacks: if given, no label need be benign where all are these families, or plainly say attack.
+    columns: the names of all the input's columns.
     """
     none = np.zeros(len(flows), bool)
     harmless, hostile = (none if rows is None else rows for rows in (benign_files, attack_files))
@@ -147,6 +161,8 @@ def families(
             raise InputError(
                 "no label column was found: name it with --label, or use --benign-files and --attack-files"
             )
+        if _by_file(own):
+            _refuse_unnamed_labels(columns, "label whole files with --benign-files and --attack-files")
         written, named = _as_labelled(own, benign, ignore)
         if not (named == BENIGN).any():
             _require_plain_attacks(written, named, benign, known_attacks, bool(harmless.any()))
@@ -166,19 +182,17 @@ def _require_plain_attacks(
     if len(unclear):
         raise InputError(
             f"no label looks benign, so there may be only one class: if any of {_listed(unclear)} is benign, name it "
-            "with --benign; if none is, give the files with --attack-files, and any benign ones with --benign-files"
+            "with --benign; if none is, give the files with --attack-files"
+            + ", and any benign ones with --benign-files"
+            * (not benign_elsewhere)
         )
 
 
 def benign_rows(flows: pd.DataFrame, columns: Iterable[str], benign: str | None, ignore: str | None) -> pd.Series:
     """As `families`, for flows that are offered as benign. A file with no label is then all benign, unless the files'
     names mark only some as benign. columns: the names of all the input's columns."""
-    suspects = [name for name in columns if name not in LABELS and re.fullmatch(LABEL_COLUMNS, key(name))]
-    if suspects and ("label" not in flows or flows["label"].isna().any()):
-        raise InputError(
-            f"the column {suspects[0]!r} may hold labels: name it with --label, or say that every flow is benign "
-            "with --benign-files"
-        )
+    if "label" not in flows or flows["label"].isna().any():
+        _refuse_unnamed_labels(columns, "say that every flow is benign with --benign-files")
     if "family" in flows and "label" not in flows:
         flows = flows.assign(label=flows["family"])
     codes, names = pd.factorize(flows["label"].fillna("") if "label" in flows else pd.Series("", flows.index))
@@ -186,6 +200,8 @@ def benign_rows(flows: pd.DataFrame, columns: Iterable[str], benign: str | None,
     plain = pd.Series(blank[codes]).groupby(flows["source"].array).transform("all").to_numpy()
     stems = file_stems(flows)
     named = stems.isin((each := pd.Index(stems[plain].unique()))[_matching(each, benign or BENIGN_WORDS, "benign")])
+    if not named.any() and (hostile := _matching(each, ATTACK_NAMES)).any():
+        raise InputError(f"the name of {_listed(each[hostile])} says attack: leave such files out")
     family = pd.Series(BENIGN, flows.index).where(named | ~named.any(), stems)
     if not plain.all():
         family[~plain] = families(flows[~plain], benign, ignore, known_attacks=()).array

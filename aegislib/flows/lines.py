@@ -52,13 +52,10 @@ def file_text(opener: Callable[[], IO[bytes]]) -> Text:
 
 
 class Pipe:
-    """An input that is read as it arrives. After `stop`, it gives the whole lines that are waiting, and ends."""
+    """An input that is read as it arrives. Once `stopped`, it gives the whole lines that are waiting, and ends."""
 
     def __init__(self, descriptor: int) -> None:
-        self._descriptor, self.stopped = descriptor, False
-
-    def stop(self) -> None:
-        self.stopped = True
+        self._descriptor, self.stopped, self.has_rows = descriptor, False, False
 
     def _gathered(self) -> tuple[bytes, bool]:
         """What arrives within a moment, and whether that was the end."""
@@ -71,27 +68,34 @@ class Pipe:
         return bytes(data), False
 
     def blocks(self) -> Iterator[bytes]:
-        ended = False
+        ended, rest = False, b""
         while not ended:
             stopped = self.stopped
             block, ended = self._gathered()
-            ended |= stopped
-            if block:
-                yield block
+            block, ended = rest + block, ended or stopped
+            end = _line_end(block, len(block)) if len(block) <= LONGEST_LINE or b"\n" in block else len(block)
+            if end:
+                yield block[:end]
+            rest = block[end:]
+        if rest and self.stopped:
+            Skipped("stdin").broken(f"the last line, which is cut short: {rest[:60].decode(errors='replace')!r}")
+        elif rest:
+            yield rest
 
     def text(self, is_enough: Callable[[bytes], bool]) -> Text:
         """Wait until the whole lines so far show what the columns are."""
         head, rest = b"", self.blocks()
         for block in rest:
             head += block
-            if len(head) >= HEAD_BYTES or is_enough(head[: _line_end(head, len(head))]):
+            if len(head) >= HEAD_BYTES or is_enough(head):
+                self.has_rows = True
                 break
 
         def blocks() -> Iterator[bytes]:
             yield head
             yield from rest
 
-        return Text(head[: _line_end(head, HEAD_BYTES) or HEAD_BYTES], blocks, live=True)
+        return Text(head[:HEAD_BYTES], blocks, live=True)
 
 
 def _line_end(data: bytes, before: int) -> int:
@@ -177,5 +181,5 @@ def parsed_rows(
             elif live:
                 skipped.broken(f"the row that starts {line[:60]!r}, which {problem}")
             else:
-                raise InputError(f"the row that starts {line[:60]!r} {problem}")
+                raise InputError(f"the row that starts {line[:60]!r} {problem}: mend it, or remove it")
         yield parsed.rows

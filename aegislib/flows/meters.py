@@ -89,6 +89,9 @@ class Meter:
     one_way: str = ""
     all_columns: str = ""
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
 
 LAYERS: dict[str, dict[str, Any]] = {
     "payload": {},

@@ -1,10 +1,10 @@
-"""Values as people write them, to numbers, protocols, times and labels. A Series' index gives its row numbers."""
+"""Values as people write them, to numbers, protocols, times and labels."""
 
 import re
 import unicodedata
-from collections.abc import Callable
-from contextlib import suppress
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -18,12 +18,37 @@ MISSING = ["", "-", "--", "?", "na", "n/a", "#n/a", "nan", "null", "none", "(emp
 PROTOCOLS = {"icmp": 1, "igmp": 2, "tcp": 6, "udp": 17, "gre": 47, "esp": 50, "ipv6-icmp": 58, "ospf": 89, "sctp": 132}
 OTHER_PROTOCOL = 255
 DAY = 86_400
+TIME_OF_DAY = r"([01]?\d|2[0-3])(:[0-5]\d){2}(\.\d+)?"
 CICIDS2017_DAYS = ("2017-07-03", "2017-07-08")
+
+
+class BadValue(InputError):
+    """at: its place in the column."""
+
+    def __init__(self, at: int, problem: str) -> None:
+        super().__init__(at, problem)
+        self.at, self.problem = at, problem
+
+    def __str__(self) -> str:
+        return self.in_rows(range(1, self.at + 2))
+
+    def in_rows(self, rows: Any) -> str:
+        """rows: the number of each of the column's."""
+        return f"data row {rows[self.at]}, {self.problem}"
 
 
 def _refuse(column: pd.Series, bad: pd.Series | np.ndarray, name: str, problem: str) -> NoReturn:
     at = int(np.argmax(bad))
-    raise InputError(f"data row {column.index[at]}, column {name!r}: {str(column.iloc[at])[:40]!r} {problem}")
+    raise BadValue(at, f"column {name!r}: {str(column.iloc[at])[:40]!r} {problem}")
+
+
+@contextmanager
+def rows_numbered(rows: pd.Index) -> Iterator[None]:
+    """For a block that parses columns of these rows."""
+    try:
+        yield
+    except BadValue as error:
+        raise InputError(error.in_rows(rows)) from None
 
 
 def _cast(column: pd.Series, kind: pa.DataType) -> np.ndarray | None:
@@ -37,26 +62,24 @@ def _cast(column: pd.Series, kind: pa.DataType) -> np.ndarray | None:
     return None
 
 
-def repeated(text: str, times: int) -> pd.api.extensions.ExtensionArray:
-    return pd.array(pa.repeat(pa.scalar(text, pa.large_string()), times), "str")
-
-
 def numbers(column: pd.Series, name: str, *, whole: bool = False) -> np.ndarray:
     """Floats, with NaN for an empty value. `whole` says that the column is a count."""
-    if column.dtype.kind in "iufb":
-        values = column.to_numpy(np.float64, na_value=np.nan)
+    if (kind := (written := column.values).dtype.kind) in "iufb":
+        values, whole = np.asarray(written, float), whole and kind == "f"
     elif (plain := _cast(column, pa.float64())) is not None:
         values = plain
     else:
         values = _typed_numbers(column, name, whole)
-    if whole and (fraction := np.floor(values) < values).any():
+    if whole and np.count_nonzero(fraction := np.floor(values) < values):
         _refuse(column, fraction, name, "is not a whole count: give the meter's own values, unscaled and ungrouped")
     return values
 
 
 def _typed_numbers(column: pd.Series, name: str, whole: bool) -> np.ndarray:
     """Numbers with spaces, thousands separators or decimal commas. The column decides what its comma means."""
-    text = column.astype("str").fillna("").str.replace(f"{SPACE}|['’]", "", regex=True).str.lower()
+    text = (
+        column.reset_index(drop=True).astype("str").fillna("").str.replace(f"{SPACE}|['’]", "", regex=True).str.lower()
+    )
     text = text.str.replace("−", "-").str.replace("∞", "inf").mask(text.isin(MISSING), "nan")
     by_point = text.str.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{2,3})*,\d{3}(\.\d*)?")
     by_comma = text.str.fullmatch(r"[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+),\d*(e[-+]?\d+)?")
@@ -80,7 +103,7 @@ def _distinct(column: pd.Series, convert: Callable[[str], str]) -> tuple[np.ndar
     return codes, pd.Series([convert("" if pd.isna(value) else str(value).strip()) for value in distinct], dtype="str")
 
 
-def _tidy(value: str) -> str:
+def tidy(value: str) -> str:
     """The dash in CICIDS2017's "Web Attack" labels comes in four spellings, and 1 may come as 1.0."""
     value = re.sub(r"\x1b\[[\d;]*[mK]", "", value)  # the colours that grep leaves
     value = re.sub(r"\\x96|[\x96\ufffd–]", "-", unicodedata.normalize("NFKC", value).replace("\0", ""))
@@ -91,7 +114,7 @@ def protocols(column: pd.Series) -> np.ndarray:
     """IANA numbers from numbers or names. An unlisted name is 255, and an empty value NaN."""
 
     def as_number(value: str) -> str:
-        name = _tidy(value).lower()
+        name = tidy(value).lower()
         is_name = (
             re.fullmatch(r"\d?[a-z][a-z\d/+._-]*", name) and name not in MISSING and not re.match(r"\de[-+\d]", name)
         )
@@ -102,11 +125,11 @@ def protocols(column: pd.Series) -> np.ndarray:
     codes, distinct = _distinct(column, as_number)
     with suppress(InputError):
         return numbers(distinct, "protocol", whole=True)[codes]
-    return numbers(distinct.take(codes).set_axis(column.index), "protocol", whole=True)  # to name the row
+    return numbers(distinct.take(codes), "protocol", whole=True)  # to name the row
 
 
 def labels(column: pd.Series) -> pd.Series:
-    codes, distinct = _distinct(column, _tidy)
+    codes, distinct = _distinct(column, tidy)
     return distinct.take(codes).set_axis(column.index)
 
 
@@ -118,6 +141,7 @@ def times(column: pd.Series, dates: str | None = None, *, office_hours: bool = F
     office_hours: if they are the days of CICIDS2017, a time before 8 with no AM or PM is in the afternoon.
     Times of day with no date start on 2 January 1970, and one that is over 12 hours before the last is a day later.
     """
+    column = column.reset_index(drop=True)
     if column.dtype.kind == "M":
         return pd.to_datetime(column, utc=True).dt.tz_localize(None).dt.as_unit("us")
     if column.dtype.kind in "iuf":
@@ -133,7 +157,7 @@ def times(column: pd.Series, dates: str | None = None, *, office_hours: bool = F
         return _from_epoch(numbers(text, "timestamp"), column.index)
 
     text = text.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)
-    if text.dropna().str.fullmatch(r"([01]?\d|2[0-3])(:[0-5]\d){2}(\.\d+)?").all():
+    if text.dropna().str.fullmatch(TIME_OF_DAY).all():
         seconds = pd.to_timedelta(text).dt.total_seconds().dropna()
         seconds[:] = np.unwrap(seconds, period=DAY) + DAY
         return _from_epoch(seconds.reindex(text.index).to_numpy(), text.index)
@@ -156,6 +180,21 @@ def times(column: pd.Series, dates: str | None = None, *, office_hours: bool = F
     if office_hours and moments[bare].between(*CICIDS2017_DAYS).all() and moments[bare].dt.hour.between(1, 12).all():
         moments = moments.mask(bare & (moments.dt.hour < 8), moments + pd.Timedelta(hours=12))
     return moments
+
+
+def is_doubtful_time(text: str, dates: str | None) -> bool:
+    """Whether a time has no date, or one such as 03/07/2017 that only other rows could explain."""
+    short = re.match(r"(\d{1,2})[-/.](\d{1,2})[-/.]", text)
+    either_way = short is not None and short[1] != short[2] and max(map(int, short.groups())) <= 12
+    return bool(re.fullmatch(TIME_OF_DAY, text)) or (either_way and dates is None)
+
+
+def start_times(column: pd.Series, dates: str | None) -> np.ndarray:
+    """`times` for a log that comes in batches. Counting needs only that a date is always read the same way, so where
+    `dates` does not say, day-first is preferred."""
+    with suppress(InputError):
+        return times(column, dates or "day-first").to_numpy()
+    return times(column, dates or "month-first").to_numpy()
 
 
 def _from_epoch(values: np.ndarray, index: pd.Index) -> pd.Series:

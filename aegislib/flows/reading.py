@@ -4,6 +4,8 @@ import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,11 +13,12 @@ import pandas as pd
 from aegislib.errors import InputError
 from aegislib.files import PathLike
 from aegislib.flows import parsing
+from aegislib.flows.batch import Batch
 from aegislib.flows.containers import errors_named
 from aegislib.flows.formats import ENDS, IDENTIFIERS, LABELS, Dialect, Layout, columns_of, measured, spelling
 from aegislib.flows.meters import METERS, Meter
 from aegislib.flows.sources import Flows, opened
-from aegislib.flows.table import Skipped, Table, Wanted
+from aegislib.flows.table import Raw, Skipped, Table, Wanted
 from aegislib.memory import free_memory
 
 MAX_ROWS = 50_000_000
@@ -26,6 +29,17 @@ PROTOCOL_CODES = {
     "4ce3100d6ecc2f4745ec5bdd3ec75f4c930379cb040f899271eaebc532228861": {0: 1, 1: 6, 2: 17},
     "06b754e5c38fdb4f1c2c7f8d0b6bbd8395d015eafffc9bb3be94afdf9eaa5f5a": {1: 1, 3: 6, 4: 17},
 }
+
+
+Names: TypeAlias = tuple[str, ...] | None
+
+
+class Plan(NamedTuple):
+    """What to read of a table: the canonical `names`, of which some are `measures`."""
+
+    names: list[str]
+    measures: list[str]
+    wanted: Wanted
 
 
 def read_measurement(column: pd.Series, name: str, meter: Meter, scale: float, whole_duration: bool) -> np.ndarray:
@@ -54,33 +68,36 @@ def _decoded(codes: np.ndarray, table: Table) -> np.ndarray:
     return np.full(len(codes), np.nan)
 
 
-def _canonical(raw: pd.DataFrame, layout: Layout, table: Table) -> pd.DataFrame:
-    """Name and convert the columns of `raw`, which are labelled by their position in the header."""
+def _canonical(raw: Raw, layout: Layout, table: Table, plan: Plan) -> Batch:
+    """Name and convert the columns of `raw`."""
     meter, as_written = layout.meter, not layout.canonical
-    frame = {name: raw[place] for name, (place, _) in layout.fields.items() if place in raw}
-    if as_written and meter.gives_end and "duration" in frame:
-        frame["duration"] = (parsing.times(frame["duration"]) - parsing.times(frame["timestamp"])) / pd.Timedelta("1us")
-    for name in measured(meter, frame):
+    columns = {name: raw.columns[layout.fields[name][0]] for name in plan.names}
+    if as_written and meter.gives_end and "duration" in columns:
+        started, ended = (parsing.times(columns[name]) for name in ("timestamp", "duration"))
+        columns["duration"] = (ended - started) / pd.Timedelta("1us")
+    for name in plan.measures:
         scale = layout.fields[name][1]
-        frame[name] = read_measurement(frame[name], name, meter, scale, as_written and meter.whole_duration)
-    frame |= {name: parsing.labels(frame[name]) for name in LABELS if name in frame}
-    if as_written and meter.first_twice and "fwd_packets" in frame:
-        frame["fwd_packets"] = frame["fwd_packets"] - (frame["fwd_packets"] > 1)
-    if as_written and "protocol" in frame and hides_protocols(meter, frame.get("state")):
-        frame["protocol"] = _decoded(frame["protocol"], table)
-    frame.setdefault("source", parsing.repeated(table.name, len(raw)))
-    return pd.DataFrame(frame | {"meter": parsing.repeated(meter.name, len(raw))}, raw.index, copy=False)
+        columns[name] = read_measurement(columns[name], name, meter, scale, as_written and meter.whole_duration)
+    columns |= {name: parsing.labels(columns[name]) for name in LABELS if name in columns}
+    if as_written and meter.first_twice and "fwd_packets" in columns:
+        columns["fwd_packets"] = columns["fwd_packets"] - (columns["fwd_packets"] > 1)
+    if as_written and "protocol" in columns and hides_protocols(meter, columns.get("state")):
+        columns["protocol"] = _decoded(columns["protocol"], table)
+    return Batch(columns, raw.index, table.name, meter)
 
 
-def _flow_records(raw: pd.DataFrame, layout: Layout, skipped: Skipped) -> pd.DataFrame:
+def _flow_records(raw: Raw, layout: Layout, skipped: Skipped) -> Raw:
     """Without the meter's other records, such as Suricata's alerts."""
     if layout.canonical or not layout.meter.flow_records or layout.meter.flow_records[0] not in layout.fields:
         return raw
     name, pattern = layout.meter.flow_records
-    kinds = raw[layout.fields[name][0]]
-    if others := [kind for kind in kinds.dropna().unique() if not re.fullmatch(pattern, str(kind))]:
-        raw = raw[~kinds.isin(others)]
-        skipped.add(len(kinds) - len(raw), f"{name} {others[0]}")
+    kinds = raw.columns[layout.fields[name][0]]
+    if others := [
+        kind for kind in kinds.dropna().unique() if not re.fullmatch(pattern, parsing.tidy(str(kind)).lower())
+    ]:
+        kept = ~kinds.isin(others).to_numpy()
+        raw = Raw({place: column[kept] for place, column in raw.columns.items()}, raw.index[kept])
+        skipped.add(len(kinds) - len(raw.index), f"{name} {others[0]}")
     return raw
 
 
@@ -92,7 +109,8 @@ def _require_two_way(flows: pd.DataFrame, meter: Meter) -> None:
             raise InputError(f"the records are one-way, with each reply in a row of its own: {meter.one_way}")
 
 
-def _wanted(table: Table, layout: Layout, keep: Collection[str] | None, read: Collection[str] | None) -> Wanted:
+@lru_cache(maxsize=64)
+def _plan(layout: Layout, first_row: tuple[str, ...], keep: Names, read: Names) -> Plan:
     def places(names: Collection[str]) -> list[int]:
         return sorted({place for name, (place, _) in layout.fields.items() if name in names})
 
@@ -106,37 +124,35 @@ def _wanted(table: Table, layout: Layout, keep: Collection[str] | None, read: Co
     numbers = places(measures - {"protocol", *["duration"] * meter.gives_end})
     if keep is None:  # the meter's other columns of numbers
         others = places({column.name for column in columns_of(meter)} - {*IDENTIFIERS, *LABELS, *measures})
-        numbers += [place for place in others if re.fullmatch(r"-?\d+(\.\d+)?", "".join(table.first_row[place:][:1]))]
-    return Wanted(positions, numbers, telling or positions, meter.footer, Skipped(table.name))
+        numbers += [place for place in others if re.fullmatch(r"-?\d+(\.\d+)?", "".join(first_row[place:][:1]))]
+    present = [name for name in layout.fields if name in names]
+    return Plan(present, measured(meter, present), Wanted(positions, numbers, telling or positions, meter.footer))
 
 
-def flow_batches(
-    flows: Flows, dialect: Dialect, keep: Collection[str] | None = None, read: Collection[str] | None = None
-) -> Iterator[pd.DataFrame]:
+def flow_batches(flows: Flows, dialect: Dialect, keep: Names = None, read: Names = None) -> Iterator[Batch]:
     """Canonical batches in input order, none empty, indexed by data row. Times and identifiers stay as written.
 
     keep: the columns wanted beside the measured ones. None keeps them all.
     read: the measured columns that are wanted. None reads them all.
     """
     for table, layout in opened(flows, dialect).tables:
-        wanted = _wanted(table, layout, keep, read)
+        plan, skipped = _plan(layout, table.first_row, keep, read), Skipped(table.name)
         with errors_named(table.name):
-            records = (_flow_records(raw, layout, wanted.skipped) for raw in table.batches(wanted))
-            for number, raw in enumerate(filter(len, records)):
-                batch = _canonical(raw, layout, table)
+            records = (_flow_records(raw, layout, skipped) for raw in table.batches(plan.wanted, skipped))
+            for number, raw in enumerate(raw for raw in records if len(raw.index)):
+                with parsing.rows_numbered(raw.index):
+                    batch = _canonical(raw, layout, table, plan)
                 if number == 0 and layout.meter.one_way:
-                    _require_two_way(batch, layout.meter)
+                    _require_two_way(batch.frame(), layout.meter)
                 yield batch
-        wanted.skipped.report()
+        skipped.report()
 
 
-def matching_batches(
-    flows: Flows, dialect: Dialect, keep: Collection[str] | None = None, read: Collection[str] | None = None
-) -> list[pd.DataFrame]:
+def matching_batches(flows: Flows, dialect: Dialect, keep: Names = None, read: Names = None) -> list[pd.DataFrame]:
     """All of `flow_batches`: at least one, from one meter and with the same measured columns."""
     batches: list[pd.DataFrame] = []
     rows, room = 0, free_memory()
-    for batch in flow_batches(flows, dialect, keep, read):
+    for batch in map(Batch.frame, flow_batches(flows, dialect, keep, read)):
         if not batches:  # joining the batches takes as much again, and working on some of their columns more still
             size = batch.memory_usage().sum() / len(batch) * (2 if keep is None else 3.5)
         batches.append(batch)
@@ -178,8 +194,8 @@ def same_kind(batches: list[pd.DataFrame]) -> list[pd.DataFrame]:
 def gather_flows(
     flows: Flows,
     dialect: Dialect,
-    keep: Collection[str] | None = None,
-    read: Collection[str] | None = None,
+    keep: Names = None,
+    read: Names = None,
     *,
     parse_times: bool = True,
 ) -> pd.DataFrame:
@@ -188,12 +204,18 @@ def gather_flows(
     return with_times(table, dialect) if parse_times else table
 
 
+def gather_batch(flows: Flows, dialect: Dialect, keep: Names, read: Names) -> Iterator[Batch]:
+    """`flow_batches` all in one, with its times parsed."""
+    table = gather_flows(flows, dialect, keep, read)
+    yield Batch(dict(table.items()), table.index, table["source"].iat[0], meter_of(table))
+
+
 def with_times(flows: pd.DataFrame, dialect: Dialect) -> pd.DataFrame:
     """With its timestamps parsed, if it has any."""
     if "timestamp" not in flows:
         return flows
-    numbered = flows["timestamp"].set_axis(pd.RangeIndex(1, len(flows) + 1))
-    times = parsing.times(numbered, dialect.dates, office_hours=meter_of(flows).office_hours)
+    with parsing.rows_numbered(flows.index):
+        times = parsing.times(flows["timestamp"], dialect.dates, office_hours=meter_of(flows).office_hours)
     return flows.assign(timestamp=times.array)
 
 

@@ -1,8 +1,9 @@
 """From a table of flows to rows of measurements, and from those to the features that detectors see."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,10 @@ import torch
 from torch import Tensor
 
 from aegislib.errors import InputError
-from aegislib.flows.features import NO_PROTOCOL, Columns, derived_features
+from aegislib.flows.batch import Batch
+from aegislib.flows.context import Context, Follower
+from aegislib.flows.counts import Counts
+from aegislib.flows.features import NO_PROTOCOL, Columns
 from aegislib.flows.formats import Dialect, lacking, measured
 from aegislib.flows.meters import Meter
 from aegislib.flows.reading import matching_batches, meter_of
@@ -23,7 +27,7 @@ ROWS_AT_ONCE = 16_384
 
 @dataclass(frozen=True)
 class Schema:
-    """The measured columns of a meter that make up a row. Rows are float64, and features float32.
+    """What a row holds: a meter's measured `columns`, and its context's. Rows are float64, and features float32.
 
     optional: those that are so often unknown that a detector learns it as a value like any other.
     """
@@ -31,24 +35,38 @@ class Schema:
     meter: Meter
     columns: tuple[str, ...]
     optional: tuple[str, ...] = ()
+    context: Context = field(default_factory=Counts)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return self.context.names(self.columns)
+
+    @cached_property
+    def counts(self) -> tuple[str, ...]:
+        return self.context.counts
+
+    @cached_property
+    def alone(self) -> "Schema":
+        """Without its context."""
+        return replace(self, context=Counts())
 
     def named(self, rows: Tensor) -> Columns:
         """rows: (..., columns). A meter's total of bytes is given as the reply's part of it."""
-        flow = dict(zip(self.columns, rows.unbind(-1), strict=True))
+        flow = dict(zip(self.names, rows.unbind(-1), strict=True))
         if "bytes" in flow and self.meter.of_flows:
             flow["bwd_bytes"] = (flow.pop("bytes") - flow["fwd_bytes"]).clamp(min=0)
         return flow
 
     def derive(self, flow: Columns) -> Columns:
-        return derived_features(flow, self.meter) if self.meter.of_flows else flow
+        return self.context.features(flow, self.meter)
 
     @cached_property
     def feature_names(self) -> list[str]:
-        return list(self.derive(self.named(torch.ones(len(self.columns)))))
+        return list(self.derive(self.named(torch.ones(len(self.names)))))
 
     def features(self, rows: Tensor) -> Tensor:
         """(n, columns) -> (n, features)."""
-        return stacked(self.derive(self.named(rows)).values())
+        return torch.stack(list(self.derive(self.named(rows)).values())).float().movedim(0, -1)
 
     def scores(self, score: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         """`score` of each row's features, which are never all held at once."""
@@ -83,7 +101,7 @@ def _took_no_time(raw: dict[str, np.ndarray], unset: list[str]) -> np.ndarray:
     return (packets <= 1) | ((packets == 2) & np.isnan([raw[name] for name in unset]).all(0))
 
 
-def repaired_rows(flows: pd.DataFrame, schema: Schema) -> tuple[Tensor, np.ndarray]:
+def repaired_rows(flows: pd.DataFrame | dict[str, Any], schema: Schema) -> tuple[Tensor, np.ndarray]:
     """The measured columns as a tensor (n, columns), and which rows are damaged. Those always alert.
 
     A missing value becomes 0 and an infinite one 1e15. In flows a negative one becomes 0 too, and an unknown
@@ -104,6 +122,16 @@ def repaired_rows(flows: pd.DataFrame, schema: Schema) -> tuple[Tensor, np.ndarr
         elif name in unset:
             damaged &= ~(np.isnan(raw[name]) & _took_no_time(raw, unset))
     return torch.from_numpy(rows.T), np.logical_or.reduce(changed)
+
+
+def rows_in_context(flows: pd.DataFrame | Batch, schema: Schema, follower: Follower) -> tuple[Tensor, np.ndarray]:
+    """`repaired_rows`, as the schema's whole rows. flows: the next lines of the log that `follower` has been given."""
+    rows, damaged = repaired_rows(flows.columns if isinstance(flows, Batch) else flows, schema)
+    if not schema.context.reads:
+        return rows, damaged
+    flows = flows.frame() if isinstance(flows, Batch) else flows
+    columns = dict(zip(schema.columns, rows.T, strict=True)) | follower(flows, schema.alone.named(rows))
+    return torch.stack([columns[name] for name in schema.names]).T, damaged
 
 
 def flow_features(flows: Flows) -> pd.DataFrame:

@@ -12,7 +12,7 @@ from aegislib.flows.containers import Entry, entries, errors_named, pipe_entry
 from aegislib.flows.formats import Dialect, Layout, layout_of
 from aegislib.flows.lines import Pipe
 from aegislib.flows.meters import METERS
-from aegislib.flows.table import BATCH_ROWS, NotFlows, Table, Wanted, log
+from aegislib.flows.table import BATCH_ROWS, NotFlows, Raw, Skipped, Table, Wanted, log
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ Flows: TypeAlias = pd.DataFrame | PathLike | Iterable[PathLike] | Pipe | Sources
 def frame_layout(frame: pd.DataFrame, dialect: Dialect) -> Layout:
     """The layout of a DataFrame, whether it came from `read_flows` or straight from a meter's file."""
     header = tuple(map(str, frame.columns.tolist()))
-    written_by = list(frame["meter"].unique()) if "meter" in header else []
+    written_by = [] if "meter" not in header else frame["meter"].values
+    written_by = list(written_by if len(written_by) < 2 else pd.unique(written_by))
     if len(written_by) > 1:
         raise InputError(f"the rows come from different meters: {' and '.join(map(str, written_by))}")
     return layout_of(header, dialect, written_by[0] if written_by and written_by[0] in METERS else None)
@@ -48,11 +49,13 @@ def _table_layout(table: Table, dialect: Dialect) -> Layout:
 
 
 def _frame_table(frame: pd.DataFrame) -> Table:
-    def slices(wanted: Wanted) -> Iterator[pd.DataFrame]:
+    def slices(wanted: Wanted, skipped: Skipped) -> Iterator[Raw]:
+        names = frame.columns.tolist()
         for start in range(0, len(frame), BATCH_ROWS):
-            raw = frame.iloc[start : start + BATCH_ROWS].take(wanted.positions, axis=1)
-            raw.columns, raw.index = pd.Index(wanted.positions), pd.RangeIndex(start + 1, start + 1 + len(raw))
-            yield raw
+            part = frame.iloc[start : start + BATCH_ROWS] if len(frame) > BATCH_ROWS else frame
+            unique = part.columns.is_unique  # looking a column up by its name is the quicker way
+            columns = {place: part[names[place]] if unique else part.iloc[:, place] for place in wanted.positions}
+            yield Raw(columns, pd.RangeIndex(start + 1, start + 1 + len(part)))
 
     return Table("", (), slices, ())
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import pandas as pd
 import pyarrow as pa
@@ -47,29 +47,36 @@ class Wanted:
     """
 
     positions: list[int]
-    numbers: list[int] = field(default_factory=list)
-    telling: list[int] = field(default_factory=list)
-    footer: str = ""
-    skipped: Skipped = field(default_factory=Skipped)
+    numbers: list[int]
+    telling: list[int]
+    footer: str
+
+
+@dataclass(frozen=True)
+class Raw:
+    """Some rows as written. columns: by position. index: their data rows, from 1."""
+
+    columns: dict[int, pd.Series]
+    index: pd.Index
 
 
 @dataclass(frozen=True)
 class Table:
-    """`batches(wanted)` yields those columns, named by position and indexed by data row from 1.
+    """`batches(wanted, skipped)` yields those columns.
 
     first_row: its first values, as far as they are known.
     """
 
     name: str
     header: tuple[str, ...]
-    batches: Callable[[Wanted], Iterator[pd.DataFrame]]
+    batches: Callable[[Wanted, Skipped], Iterator[Raw]]
     first_row: tuple[str, ...]
 
 
-def numbered(batches: Iterable[pa.Table | pa.RecordBatch], positions: list[int]) -> Iterator[pd.DataFrame]:
+def numbered(batches: Iterable[pa.Table | pa.RecordBatch], positions: list[int]) -> Iterator[Raw]:
     seen = 0
     for batch in batches:
         frame = batch.replace_schema_metadata(None).to_pandas(split_blocks=True, use_threads=False)
-        frame.columns, frame.index = pd.Index(positions), pd.RangeIndex(seen + 1, seen + 1 + len(frame))
+        columns = {place: column for place, (_, column) in zip(positions, frame.items(), strict=True)}
+        yield Raw(columns, pd.RangeIndex(seen + 1, seen + 1 + len(frame)))
         seen += len(frame)
-        yield frame

@@ -4,7 +4,8 @@ The paper does not list them. Ours cover volume, timing, protocol mix, diversity
 no payload bytes, so the entropy of the flows' sizes, in powers of two, stands in for payload entropy.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,9 @@ import torch
 from torch import Tensor
 
 from aegislib.errors import InputError
+from aegislib.flows.context import Follower
+from aegislib.flows.features import Columns
+from aegislib.flows.meters import Meter
 
 QUANTITIES = ("packets", "fwd_bytes", "bwd_bytes", "duration", "packet_size", "byte_rate")
 VARIED = ("src_port", "dst_port", "dst_ip")
@@ -28,11 +32,12 @@ NAMES = (
     "dst_port_entropy",
     "flag_entropy",
 )
+FIXED = 13  # the last of NAMES, which no edit changes
 OCTAVES = 32
 
 
 class Windows(NamedTuple):
-    """owner: (flows,), each flow's window, numbered in time order. fixed: (windows, 13), what no edit changes."""
+    """owner: (flows,), each flow's window, numbered in time order. fixed: (windows, FIXED)."""
 
     owner: Tensor
     fixed: Tensor
@@ -110,3 +115,33 @@ def window_features(flow: dict[str, Tensor], windows: Windows) -> Tensor:
     unanswered = total((values[..., 2:3] == 0).to(values)) / count
     rest = fixed.view(len(fixed), *ones[1:], -1).expand(*shape[:-1], -1)
     return torch.cat([mean, std, largest, entropy, (mean * count)[..., :3], unanswered, rest], -1).float()
+
+
+@dataclass(frozen=True)
+class HostSeconds:
+    """The context in which a flow's row is its window's: the window's number, and its features.
+
+    Files need not be in time order, so a window is whole only once they have all been read.
+    """
+
+    kind: ClassVar[str] = "host seconds"
+    streams: ClassVar[bool] = False
+    reads = CONTEXT
+    counts = ()
+
+    def names(self, measured: tuple[str, ...]) -> tuple[str, ...]:
+        return ("window", *NAMES)
+
+    def features(self, flow: Columns, meter: Meter) -> Columns:
+        return {name: flow[name] for name in NAMES}
+
+    def follower(self, dates: str | None) -> Follower:
+        def follow(flows: pd.DataFrame, measured: Columns) -> Columns:
+            windows = group_windows(flows)
+            features = window_features(measured, windows)[windows.owner].double()
+            return dict(zip(self.names(()), [windows.owner.double(), *features.T], strict=True))
+
+        return follow
+
+    def stored(self) -> dict[str, Any]:
+        return {}

@@ -1,50 +1,61 @@
-"""Streaming a policy's answers to a CSV file that is safe to open in a spreadsheet."""
+"""Writing a policy's answers for files or a pipe, in bounded memory."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import gzip
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
 
 import pandas as pd
-import pyarrow as pa
-import pyarrow.csv
 
-from aegislib.files import PathLike, as_text, replacing
+from aegislib.files import replacing
 from aegislib.flows.formats import IDENTIFIERS
-from aegislib.flows.sources import opened
+from aegislib.flows.lines import in_order
+from aegislib.flows.sources import Flows, opened
+from aegislib.policy.alert_formats import csv_columns, csv_rows, json_rows
+from aegislib.policy.alert_watch import RateWatch, Totals
 from aegislib.policy.policy import Policy
+from aegislib.policy.stream import Stream
 from aegislib.progress import progress
 
 
-class Tally(NamedTuple):
-    flows: int
-    alerts: int
-    repaired: int
+@contextmanager
+def _sink(out: Path | None, live: bool) -> Iterator[Any]:
+    """A file takes its place only when it is whole, unless it is being followed."""
+    with ExitStack() as stack:
+        if out is None:
+            yield sys.stdout.buffer
+            return
+        out.parent.mkdir(parents=True, exist_ok=True)
+        file = stack.enter_context((out if live else stack.enter_context(replacing(out))).open("wb"))
+        yield stack.enter_context(gzip.GzipFile("", "wb", 3, file)) if out.suffix.lower() == ".gz" else file
 
 
-def write_alerts(policy: Policy, paths: Sequence[PathLike], out: PathLike) -> Tally:
-    """One row per input flow, in order, in bounded memory. `out` appears only once every flow has an answer."""
-    flows = opened(paths, policy.dialect)
-    texts = ["source", *(name for name in flows.columns if name in IDENTIFIERS)]
-    answers = [("score", pa.float64()), ("alert", pa.int8()), ("repaired", pa.int8())]
-    schema = pa.schema(
-        [(texts[0], pa.string()), ("row", pa.int64()), *((name, pa.string()) for name in texts[1:]), *answers]
-    )
-    tally = Tally(0, 0, 0)
-    with (
-        replacing(out) as scratch,
-        pyarrow.csv.CSVWriter(
-            str(scratch), schema, write_options=pyarrow.csv.WriteOptions(quoting_header="none")
-        ) as writer,
-        progress(None, "scoring", unit=" flows") as bar,
-    ):
-        for batch in policy.score_batches(flows):
-            blank = pd.Series(None, batch.index, "str")
-            batch = batch.assign(row=batch.index, **{name: as_text(batch.get(name, blank)) for name in texts})
-            writer.write_table(pa.Table.from_pandas(batch, schema, preserve_index=False))
-            tally = Tally(
-                *(
-                    int(a + b)
-                    for a, b in zip(tally, (len(batch), batch["alert"].sum(), batch["repaired"].sum()), strict=True)
-                )
-            )
-            bar.update(len(batch))
-    return tally
+def write_alerts(
+    policy: Policy, flows: Flows, out: Path | None, *, live: bool, alerts_only: bool = False, jsonl: bool = False
+) -> Totals:
+    """One answer for each flow, in order. out: None is standard output. live: write each as soon as it is due."""
+    flows, stream = opened(flows, policy.dialect), Stream(policy)
+    for table, layout in flows.tables:
+        policy.check(layout.meter, layout.fields, table.name)
+    columns = csv_columns([name for name in flows.columns if name in IDENTIFIERS])
+
+    def answered(piece: Any) -> tuple[pd.DataFrame, bytes]:
+        answers = pd.DataFrame(stream.answers(*piece), piece[0].index, copy=False)
+        shown = answers[answers["alert"] == 1] if alerts_only else answers
+        return answers, json_rows(shown, policy) if jsonl else csv_rows(shown, columns, policy)
+
+    totals, watch, pieces = Totals(), RateWatch(policy.max_fpr), in_order(answered, stream.rows(flows))
+    first = list(islice(pieces, 1))  # so that input which is refused at once leaves an earlier file as it was
+    with _sink(out, live) as sink, progress(None, "scoring", unit=" flows", hidden=live or out is None) as bar:
+        sink.write(b"" if jsonl else f"{','.join(columns)}\n".encode())
+        for answers, written in chain(first, pieces):
+            sink.write(written)
+            sink.flush()
+            totals.add(answers)
+            watch.add(answers)
+            bar.update(len(answers))
+        sink.flush()
+    return totals

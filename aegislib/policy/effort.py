@@ -21,6 +21,8 @@ class Effort:
     training_benign: int = 24_000
     validation_attacks: int = 8_000
     edited_benign: int = 5_000
+    usual_benign: int = 5_000  # flows that alerts are explained against
+    named_attacks: int = 8_000  # that teach it to tell the families apart
     left_out_families: int = 15
     left_out_flows: int = 30_000  # of each class, that the rows below are drawn from
     left_out_attacks: int = 1_000  # that train each detector with a family left out

@@ -5,14 +5,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from aegislib.errors import InputError, whole_number
 from aegislib.flows.dataset import dataset_of
 from aegislib.flows.formats import Dialect
 from aegislib.flows.inputs import gather_inputs
-from aegislib.flows.labels import families, label_account, require_label
-from aegislib.flows.reading import with_times
-from aegislib.flows.sources import Flows
+from aegislib.flows.labels import BENIGN, families, label_account, require_label
+from aegislib.flows.reading import meter_of, with_times
+from aegislib.flows.schema import repaired_rows, rows_in_context
+from aegislib.flows.sources import Flows, opened
 from aegislib.policy.effort import Effort
 from aegislib.policy.measures import measure
 from aegislib.policy.policy import METRICS_VERSION, Policy
@@ -30,15 +32,16 @@ def flows_for(
 ) -> tuple[pd.DataFrame, dict[str, np.ndarray]]:
     """`gather_inputs`, if the policy can score them.
 
-    No rate depends on times, so flows whose times cannot be read are taken as having none.
+    Without context no rate depends on times, so flows whose times cannot be read are taken as having none.
     """
-    if policy.windows:
-        raise InputError("this policy scores windows, and only a policy on single flows can be evaluated or calibrated")
-    table, marks = gather_inputs(flows, marked, dialect, policy.threat.schema.columns, parse_times=False)
-    policy.check(table)
+    schema = policy.threat.schema
+    table, marks = gather_inputs(flows, marked, dialect, schema.columns, also=schema.context.reads, parse_times=False)
+    policy.check(meter_of(table), table.columns, table["source"].iat[0])
     try:
         return with_times(table, dialect), marks
     except InputError:
+        if schema.context.reads:
+            raise
         return table.drop(columns="timestamp"), marks
 
 
@@ -66,11 +69,19 @@ def evaluate(
     threat = policy.threat.with_budget(**{name: value for name, value in changes.items() if value is not None})
     effort, seed = Effort(queries), whole_number("seed", seed)
     marked = {"benign_files": benign_files, "attack_files": attack_files}
-    table, marks = flows_for(policy, flows, marked, dialect_for(policy, flows, label))
+    dialect = dialect_for(policy, flows, label)
+    flows = None if flows is None else opened(flows, dialect)
+    table, marks = flows_for(policy, flows, marked, dialect)
     require_label(table, label)
     known = [row["family"] for row in policy.metrics.get("families", [])]
-    family = families(table, benign or policy.benign, ignore or policy.ignore, known_attacks=known, **marks)
-    data, account = dataset_of(table, family, threat.schema)
+    benign, ignore, columns = benign or policy.benign, ignore or policy.ignore, flows.columns if flows else ()
+    family = families(table, benign, ignore, known_attacks=known, columns=columns, **marks)
+    data, account = dataset_of(table, family, schema := threat.schema)
+    if not schema.context.streams:
+        rows = rows_in_context(table, schema, schema.context.follower(None))[0]
+        threat = threat.among(
+            repaired_rows(table, schema)[0], rows, torch.tensor(family.fillna(BENIGN).ne(BENIGN).to_numpy())
+        )
     if not len(data):
         raise InputError("every row is unlabelled or ignored, so there is nothing to evaluate")
     metrics = measure(policy.detector, threat, data, effort, seed) | {

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from aegislib.detectors.detector import Detector
 from aegislib.detectors.ensemble import member_outputs
@@ -14,11 +15,12 @@ from aegislib.detectors.user_model import user_members
 from aegislib.flows.dataset import Dataset, joined
 from aegislib.policy.effort import Effort
 from aegislib.policy.outcomes import alerts
-from aegislib.policy.shares import AttackScores, BenignScores, tuned_shares
+from aegislib.policy.shares import CLEAN_WORTH, AttackScores, BenignScores, tuned_shares
 from aegislib.policy.task import Task
 from aegislib.policy.training import PLAIN, learners, side_by_side
 from aegislib.policy.weighting import FlowBank, tune_weights
 
+LEAST_GAIN = 0.02  # of recall, that counts must add: they also bring the risk of benign bursts
 FOLDS = 4  # the validation rows are the last
 
 
@@ -27,6 +29,7 @@ class Trained:
     """name: of the deployed detector. benign, benign_scores: the flows that set its threshold, and their scores.
 
     validation_recall: its clean recall on the validation flows, from models that did not train on them.
+    validation_proved: the same for its proved recall, averaged over the attackers.
     rounds: for each loop of attacks, the rows that newly fell in each round.
     """
 
@@ -36,6 +39,7 @@ class Trained:
     benign: Dataset
     benign_scores: np.ndarray
     validation_recall: float
+    validation_proved: float
     rounds: dict[str, list[int]] = field(default_factory=dict)
 
 
@@ -74,8 +78,26 @@ def harden(task: Task, effort: Effort) -> Trained:
     shares = tuned_shares(calibration, attacks, task.max_clean_drop, task.seed)
     means = {name: averaged(folds) for name, folds in boosters.items()}
     plain = calibration.detector(means, np.array([float(name == PLAIN) for name in means]))
-    recall = float(attacks[-1].caught(calibration.bars(shares))[0] / attacks[-1].flows.sum())
-    return Trained(plain, calibration.detector(means, shares), "hardened", benign, calibration.combined(shares), recall)
+    clean, *proved = (attacks[-1].caught(calibration.bars(shares)) / attacks[-1].flows.sum()).tolist()
+    deployed = calibration.detector(means, shares).knowing(usual_rows(benign, effort, task.seed))
+    return Trained(plain, deployed, "hardened", benign, calibration.combined(shares), clean, float(np.mean(proved)))
+
+
+def usual_rows(flows: Dataset, effort: Effort, seed: int) -> Tensor:
+    """The features of a sample of the benign flows, which alerts are explained against."""
+    return flows[(flows.sample(0, effort.usual_benign, seed) > 0) & ~flows.is_attack].features()
+
+
+def harden_in_context(task: Task, effort: Effort) -> tuple[Task, Trained, dict[str, Any]]:
+    """`harden` with the counts and without, and keep them only if the validation flows show that they help."""
+    tasks = {"with_counts": task, "without": task.alone()}
+    trained = {name: harden(each, effort) for name, each in tasks.items()}
+    found = {name: (each.validation_recall, each.validation_proved) for name, each in trained.items()}
+    clean_gain, proved_gain = np.subtract(found["with_counts"], found["without"])
+    kept = bool(proved_gain + CLEAN_WORTH * clean_gain >= LEAST_GAIN and clean_gain >= -task.max_clean_drop)
+    figures = {name: dict(zip(("clean_recall", "certified_recall"), each, strict=True)) for name, each in found.items()}
+    chosen = "with_counts" if kept else "without"
+    return tasks[chosen], trained[chosen], {"kept": kept, **task.threat.schema.context.stored(), "validation": figures}
 
 
 def weight_own_models(task: Task, models: Any, effort: Effort) -> Trained:
@@ -87,4 +109,4 @@ def weight_own_models(task: Task, models: Any, effort: Effort) -> Trained:
     bank = FlowBank.build(members, task.threat, attacks, outputs, benign.blocks(), task.max_fpr, task.seed)
     tuned, fallen = tune_weights(bank)
     scores, recall = bank.benign_scores(tuned.weights), float(alerts(tuned, task.validation.attacks).mean())
-    return Trained(bank.evenly_weighted(), tuned.pruned(), "tuned", benign, scores, recall, {"tuning": fallen})
+    return Trained(bank.evenly_weighted(), tuned.pruned(), "tuned", benign, scores, recall, 0.0, {"tuning": fallen})

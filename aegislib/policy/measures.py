@@ -1,9 +1,11 @@
 """A detector's figures on flows that it has not seen. They count flows as they arrive, repeats included."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from aegislib.detectors.cap import block_interval
 from aegislib.detectors.detector import Detector
@@ -14,6 +16,7 @@ from aegislib.policy.outcomes import RECALLS, alerts, outcomes, under_each_attac
 from aegislib.threats.threat import Threat, after_random_moves
 
 SIZES = (3, 10)  # of the whole budget; the last is also that of each part of it
+SLOWDOWNS = [2**k for k in range(21)]
 FULL_FAMILY = 20  # flows that a family needs to enter the average
 SHORTEST_TIME = 60  # seconds of benign traffic from which a daily rate is given
 EVALUATION_SEEDS = 10_000  # apart from those of any attack that tuning saw
@@ -55,6 +58,25 @@ def _larger_budgets(
     return {"by_size": by_size, "by_budget": by_budget}
 
 
+def _slowdowns(detector: Detector, threat: Threat, attacks: Dataset, effort: Effort, seed: int) -> list[dict[str, Any]]:
+    """For each family, the least of SLOWDOWNS at which most of its flows pass: as they are, and with the weakest
+    attacker's edits. None if they are still caught at the largest."""
+    attacks = attacks.reweighted(attacks.sample(effort.larger_budget_rows, 0, seed))
+    attacker, counts = next(iter(threat.attackers().values())), len(threat.schema.counts)
+    needed = {
+        family: dict.fromkeys(["unedited", "edited"]) for family in attacks.about["family"].astype("str").unique()
+    }
+    for factor in SLOWDOWNS:
+        slowed = torch.cat([attacks.rows[:, :-counts], (attacks.rows[:, -counts:] / factor).ceil()], 1)
+        found = _by_family(outcomes(detector, attacker, replace(attacks, rows=slowed), effort, seed), attacks)
+        for kind, recall in (("unedited", "clean_recall"), ("edited", "worst_case_recall")):
+            for family in found.index[found[recall] < 0.5]:
+                needed[family][kind] = needed[family][kind] or factor
+        if slowed[:, -counts:].max() == 1 or all(each["unedited"] for each in needed.values()):
+            break
+    return [{"family": family} | needed[family] for family in sorted(needed)]
+
+
 def recalls(
     detector: Detector, threat: Threat, flows: Dataset, effort: Effort, seed: int, budgets: bool
 ) -> dict[str, Any]:
@@ -85,15 +107,9 @@ def recalls(
     if "src_ip" in flows.about and (known := flows.about["src_ip"].notna()).any():
         hosts = table.iloc[place[known]].groupby(flows.about["src_ip"][known].array).mean()
         figures["hosts"] = hosts.mean().to_dict() | {"hosts": len(hosts)}
+    if budgets and threat.schema.counts:
+        figures["slowdown"] = _slowdowns(detector, threat, attacks, effort.lighter, seed)
     return figures | (_larger_budgets(detector, threat, attacks, table, effort.lighter, seed) if budgets else {})
-
-
-def _seconds_covered(flows: Dataset) -> float:
-    """The time from each file's first flow to its last. Where files overlap, it counts once."""
-    spans = flows.about.groupby("source")["timestamp"].agg(["min", "max"]).dropna().sort_values("min")
-    reached = spans["max"].cummax()
-    overlap = (reached.shift() - spans["min"]).dt.total_seconds().clip(lower=0).sum()
-    return float((reached - spans["min"]).dt.total_seconds().sum() - overlap)
 
 
 def false_alarms(detector: Detector, threat: Threat, flows: Dataset, effort: Effort, seed: int) -> dict[str, Any]:
@@ -105,7 +121,7 @@ def false_alarms(detector: Detector, threat: Threat, flows: Dataset, effort: Eff
     edited_share = edited.view(-1, 2).double().mean(1).numpy()
     names = {number: name.upper() for name, number in PROTOCOLS.items()}
     protocol = pd.Series(flows.schema.named(flows.rows).get("protocol", np.nan), flows.about.index, float)
-    seconds = _seconds_covered(flows) if flows.has_times else 0
+    seconds = flows.seconds_covered()
     return {
         "false_positive_rate": float(alerted.mean()),
         "edited_benign_alert_rate": float(edited_share.mean()),

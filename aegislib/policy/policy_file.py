@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,17 +17,23 @@ from aegislib.detectors.heads import Heads
 from aegislib.detectors.user_model import user_members
 from aegislib.errors import InputError, NotSaved
 from aegislib.files import PathLike, write_all
+from aegislib.flows.context import Context
+from aegislib.flows.counts import Counts
 from aegislib.flows.formats import Dialect
 from aegislib.flows.meters import METERS
 from aegislib.flows.schema import LARGEST, Schema
+from aegislib.flows.windows import NAMES, HostSeconds
 from aegislib.policy.policy import Policy
+from aegislib.policy.reasons import Explainer
 from aegislib.threats.box import Box
 from aegislib.threats.edits import Edits
 from aegislib.threats.threat import Threat
+from aegislib.threats.window_edits import WindowEdits
 
 FILE_NAME = "policy.safetensors"
 FORMAT_VERSION = 2
-THREATS: dict[str, type[Threat]] = {Edits.kind: Edits, Box.kind: Box}
+THREATS: dict[str, type[Threat]] = {Edits.kind: Edits, WindowEdits.kind: WindowEdits, Box.kind: Box}
+CONTEXTS: dict[str, Callable[..., Context]] = {Counts.kind: Counts, HostSeconds.kind: HostSeconds}
 DETECTORS: dict[str, type[Detector]] = {Heads.kind: Heads, Ensemble.kind: Ensemble}
 
 
@@ -38,7 +44,8 @@ def _digest(description: str, tensors: dict[str, Tensor]) -> str:
 def policy_bytes(policy: Policy) -> bytes:
     schema = policy.threat.schema
     (threat, threat_tensors), (detector, detector_tensors) = policy.threat.stored(), policy.detector.stored()
-    tensors = threat_tensors | detector_tensors
+    families, explainer_tensors = policy.explainer.stored() if policy.explainer else (None, {})
+    tensors = threat_tensors | detector_tensors | explainer_tensors
     description = json.dumps(
         {
             "version": FORMAT_VERSION,
@@ -48,7 +55,8 @@ def policy_bytes(policy: Policy) -> bytes:
             "features": schema.feature_names,
             "threat": {"kind": policy.threat.kind} | threat,
             "detector": {"kind": policy.detector.kind} | detector,
-            "windows": policy.windows,
+            "context": {"kind": schema.context.kind} | schema.context.stored(),
+            "families": families,
             "max_fpr": policy.max_fpr,
             "dialect": asdict(policy.dialect),
             "benign": policy.benign,
@@ -74,7 +82,11 @@ def _from_format_1(described: dict[str, Any]) -> dict[str, Any]:
     edits = {"kind": Edits.kind, "budget": old | {"reshape": 1}, "clock": {"tick": 1, "longest": LARGEST}}
     detector = {"kind": Ensemble.kind, "members": described["members"], "threshold": described["threshold"]}
     threat = {"kind": Box.kind} | old if "eps" in old else edits
-    return described | {"threat": threat, "detector": detector, "optional": ["protocol"]}
+    described = described | {"threat": threat, "detector": detector, "optional": ["protocol"], "families": None}
+    if described["windows"]:
+        threat["kind"] = WindowEdits.kind
+        return described | {"context": {"kind": HostSeconds.kind}, "features": list(NAMES)}
+    return described | {"context": {"kind": Counts.kind}}
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -106,7 +118,8 @@ def load_policy(folder: PathLike, models: Any = None) -> Policy:
     """Open a saved policy. If it was tuned over your own models, pass the same `models` again."""
     path = policy_path(folder)
     described, tensors = _read(path)
-    schema = Schema(METERS[described["meter"]], tuple(described["columns"]), tuple(described["optional"]))
+    context = CONTEXTS[described["context"].pop("kind")](**described["context"])
+    schema = Schema(METERS[described["meter"]], tuple(described["columns"]), tuple(described["optional"]), context)
     if schema.feature_names != described["features"]:
         raise InputError(f"{path} lists features that this aegislib does not compute")
     supplied = {} if models is None else user_members(models, schema.feature_names, described["benign"])
@@ -119,5 +132,5 @@ def load_policy(folder: PathLike, models: Any = None) -> Policy:
         described["benign"],
         described["ignore"],
         described["metrics"],
-        described["windows"],
+        described["families"] and Explainer.restored(schema, described["families"], tensors),
     )

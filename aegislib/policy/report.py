@@ -9,14 +9,25 @@ import jinja2
 from aegislib.files import PathLike
 from aegislib.policy.policy import Policy
 from aegislib.policy.policy_file import save_policy
-from aegislib.policy.summary import percent, time_span
+from aegislib.policy.summary import context_lines, percent, slowdown_text, time_span
 
 
 def report_page(policy: Policy) -> str:
     pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
-    pages.filters |= {"percent": percent, "grouped": "{:,.0f}".format, "time_span": time_span}
+    pages.filters |= {
+        "percent": percent,
+        "grouped": "{:,.0f}".format,
+        "time_span": time_span,
+        "slowdown": slowdown_text,
+    }
     template = pages.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
-    return template.render(m=policy.metrics, plain=policy.metrics["before"].get("plain"), threat=policy.threat)
+    return template.render(
+        m=policy.metrics,
+        plain=policy.metrics["before"].get("plain"),
+        threat=policy.threat,
+        context=context_lines(policy.metrics),
+        policy=policy.id,
+    )
 
 
 def metrics_json(metrics: dict[str, Any]) -> str:

@@ -52,6 +52,26 @@ def labels_text(labels: dict[str, dict[str, int]]) -> str:
     )
 
 
+def slowdown_text(factor: int | None) -> str:
+    return "still caught" if factor is None else "no need" if factor == 1 else f"{factor:,} times"
+
+
+def context_lines(metrics: dict[str, Any]) -> list[str]:
+    """What became of the counts of flow starts, or that there could be some."""
+    if not (context := metrics.get("context")):
+        hint = (
+            "The flows have times and addresses. If they are whole logs, --context may catch scans and floods better."
+        )
+        return [hint] if metrics.get("context_possible") else []
+    with_counts, without = (
+        percent(context["validation"][name]["certified_recall"]) for name in ("with_counts", "without")
+    )
+    return [
+        f"Counts of flow starts over {time_span(context['seconds'])} were {'kept' if context['kept'] else 'left out'}: "
+        f"on validation flows, certified recall is {with_counts} with them and {without} without."
+    ]
+
+
 def summary_text(metrics: dict[str, Any]) -> str:
     verdict, columns, rows = metrics["verdict"], headline_rows(metrics), metrics["rows"]
     lines = [f"Verdict: {verdict['result'].upper()}", *(f"  - {reason}" for reason in verdict["reasons"]), ""]
@@ -70,6 +90,7 @@ def summary_text(metrics: dict[str, Any]) -> str:
             f"Leaving out tiny families, the weakest is {weakest['family']!r}, "
             f"at {percent(weakest['worst_case_recall'])} in the worst case.",
         ]
+    lines += context_lines(metrics)
     if metrics.get("false_alerts_a_day") is not None:
         lines.append(
             f"False alerts a day at these files' volume: {metrics['false_alerts_a_day']:,.0f}, "

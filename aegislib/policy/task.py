@@ -1,13 +1,14 @@
 """A user's flows and settings, checked and made ready to tune on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
 from aegislib.detectors.cap import benign_rows_needed, checked_cap
 from aegislib.errors import InputError, number_between, whole_number
+from aegislib.flows.counts import READS, Counts, counts_for
 from aegislib.flows.dataset import Dataset, dataset_of
 from aegislib.flows.formats import Dialect
 from aegislib.flows.inputs import gather_inputs
@@ -45,6 +46,12 @@ class Task:
     account: dict[str, int]
     labels: dict[str, dict[str, int]]
     columns: list[str]
+
+    def alone(self) -> "Task":
+        """The same flows, without their context."""
+        train, validation, test = (part.alone() for part in (self.train, self.validation, self.test))
+        threat = Edits.restored(train.schema, *self.threat.stored())
+        return replace(self, train=train, validation=validation, test=test, threat=threat)
 
     def counts(self) -> pd.DataFrame:
         """Flows, by family and split."""
@@ -85,6 +92,7 @@ def prepare(
     benign_files: Flows | None = None,
     attack_files: Flows | None = None,
     hold_out: Flows | None = None,
+    context: bool = False,
     max_fpr: float = 0.01,
     max_clean_drop: float = MAX_CLEAN_DROP,
     pad: int = Budget.pad,
@@ -103,16 +111,21 @@ def prepare(
     """Read, label and split. The arguments are those of `tune`."""
     max_fpr, seed, budget = checked_cap(max_fpr), whole_number("seed", seed), Budget(pad, packets, delay, reshape)
     max_clean_drop = number_between("max_clean_drop, a fraction (0.03 is 3 points),", max_clean_drop, 0, 1)
+    if context and eps is not None:
+        raise InputError("context is for the edits that a sender can make, so it cannot be given with eps")
     dialect = Dialect.of(format, columns, label, dates)
     given = [None if each is None else opened(each, dialect) for each in (flows, benign_files, attack_files)]
     flows, benign_files, attack_files = given
     marked = {"benign_files": benign_files, "attack_files": attack_files, "held_out": hold_out}
-    table, marks = gather_inputs(flows, marked, dialect)
+    table, marks = gather_inputs(flows, marked, dialect, also=READS if context else ())
     if (held_out := marks.pop("held_out")).all():
         raise InputError("every flow is held out, so there is nothing to train on")
-    schema = schema_of(table)
+    schema = replace(schema_of(table), context=counts_for(table) if context else Counts())
     require_label(table, label)
-    family, source = families(table, benign, ignore, **marks), table["source"]
+    family, source = (
+        families(table, benign, ignore, columns=given[0].columns if given[0] else (), **marks),
+        table["source"],
+    )
     labels = label_account(table, family)
     if hold_out is not None:  # another day's log may have the same name
         table["source"] = source.mask(held_out & source.isin(source[~held_out]), (source + " (held out)").str.strip())

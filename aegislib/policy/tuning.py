@@ -7,15 +7,18 @@ import numpy as np
 import pandas as pd
 
 from aegislib.detectors.detector import Detector
-from aegislib.flows.dataset import Dataset
+from aegislib.errors import InputError
+from aegislib.flows.counts import READS
+from aegislib.flows.dataset import Dataset, joined
 from aegislib.flows.formats import columns_of
 from aegislib.flows.sources import Flows
 from aegislib.policy.calibration import calibration_record
 from aegislib.policy.effort import Effort
-from aegislib.policy.hardening import Trained, harden, weight_own_models
+from aegislib.policy.hardening import Trained, harden, harden_in_context, usual_rows, weight_own_models
 from aegislib.policy.measures import measure
-from aegislib.policy.outcomes import proved
+from aegislib.policy.outcomes import alerts, proved
 from aegislib.policy.policy import METRICS_VERSION, Policy
+from aegislib.policy.reasons import Explainer
 from aegislib.policy.task import Task, prepare
 from aegislib.policy.unseen import unseen_families
 from aegislib.policy.verdict import verdict
@@ -73,12 +76,35 @@ def _score_quantiles(detector: Detector, attacks: Dataset) -> list[float]:
     return np.quantile(scores, levels, weights=attacks.about["weight"], method="inverted_cdf").tolist()
 
 
+def _explainer(task: Task, effort: Effort) -> Explainer:
+    data = joined(task.train, task.validation)
+    attacks = data.thinned(effort.named_attacks, 0, task.seed)
+    usual, about = usual_rows(data, effort, task.seed), attacks.about
+    return Explainer.fitted(data.schema, usual, attacks.features(), about["family"], about["weight"].to_numpy())
+
+
+def _family_named(detector: Detector, explainer: Explainer, attacks: Dataset) -> float | None:
+    """The share of the alerts on these attacks that name the right family."""
+    attacks = attacks.distinct()[0]
+    if not len(attacks) or not len(caught := attacks[alerts(detector, attacks)]):
+        return None
+    right = explainer.family(caught.features()) == caught.about["family"].to_numpy()
+    return float(np.average(right, weights=caught.about["weight"]))
+
+
 def assess(
-    task: Task, trained: Trained, effort: Effort, unseen: list[dict[str, Any]] | None = None, *, baseline: bool = True
+    task: Task,
+    trained: Trained,
+    effort: Effort,
+    unseen: list[dict[str, Any]] | None = None,
+    *,
+    baseline: bool = True,
+    context: dict[str, Any] | None = None,
 ) -> Policy:
     """Attack the detectors afresh on the test flows, and return the deployed one as a policy with its metrics."""
     detector, threat, seed = trained.deployed, task.threat, task.seed
     fewer_rows = replace(effort, attacked_rows=effort.side_rows)  # little is proved of it, so every row costs queries
+    explainer = _explainer(task, effort)
     before = {"plain": measure(trained.plain, threat, task.test, fewer_rows, seed)} if baseline else {}
     metrics = measure(detector, threat, task.test, effort, seed) | _about_the_input(task)
     metrics |= {
@@ -91,6 +117,9 @@ def assess(
         "unseen_families": unseen or [],
         "calibration": calibration_record(trained.benign, trained.benign_scores, detector.threshold),
         "rounds": trained.rounds,
+        "context": context,
+        "context_possible": set(READS) <= set(task.columns) and threat.schema.meter.of_flows,
+        "family_named": _family_named(detector, explainer, task.test.attacks),
         "threat": str(threat),
         "max_fpr": task.max_fpr,
         "max_clean_drop": task.max_clean_drop,
@@ -98,7 +127,7 @@ def assess(
         "seed": seed,
     }
     metrics = {"verdict": verdict(metrics, task.max_fpr)} | metrics
-    return Policy(detector, threat, task.max_fpr, task.dialect, task.benign, task.ignore, metrics)
+    return Policy(detector, threat, task.max_fpr, task.dialect, task.benign, task.ignore, metrics, explainer)
 
 
 def tune(
@@ -114,6 +143,7 @@ def tune(
     flows: a DataFrame, a path or a list of paths.
     benign_files, attack_files: the same, for flows that are all of that class. Each attack file is a family.
     hold_out: the same, to test on in place of the last part of each family. It is never trained on.
+    context: also count the flows that start around each one. The input must be whole logs, with times and addresses.
     models: your own fitted torch modules or `predict_proba` estimators over `flow_features`, in place of ours.
         They are weighted, calibrated and attacked, but not retrained. Give flows that they were not fitted on.
     queries: the evaluation attacker's budget for each flow.
@@ -128,11 +158,17 @@ def tune(
     seed: moves the split, the training and the attackers.
     """
     effort = Effort(queries)
+    if models is not None and options.get("context"):
+        raise InputError("your own models do not see the counts of flows, so they cannot be given with context")
     with progress(None, "tuning", total=4) as steps:
         task = prepare(flows, **options)
         steps.update()
-        trained = harden(task, effort) if models is None else weight_own_models(task, models, effort)
+        context = None
+        if task.threat.schema.counts:
+            task, trained, context = harden_in_context(task, effort)
+        else:
+            trained = harden(task, effort) if models is None else weight_own_models(task, models, effort)
         steps.update()
         unseen = unseen_families(task, trained.deployed.parts, effort) if thorough and models is None else []
         steps.update()
-        return assess(task, trained, effort, unseen, baseline=thorough)
+        return assess(task, trained, effort, unseen, baseline=thorough, context=context)

@@ -41,6 +41,9 @@ class Box:
     def bounded_features(self) -> list[int]:
         return list(range(self.dim))
 
+    def among(self, measured: Tensor, rows: Tensor, is_attack: Tensor) -> Self:
+        return self
+
     def apply(self, rows: Tensor, moves: Tensor) -> Tensor:
         """A feature stays within the training range, or no further outside it than it was."""
         x = self.schema.features(rows)[:, None].double()

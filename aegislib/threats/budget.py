@@ -13,7 +13,8 @@ from aegislib.flows.meters import Meter
 from aegislib.threats.intervals import Interval
 
 ROUND_TRIP = 1e6  # microseconds: the longest that a receiver is taken to need to answer
-SPEED_UP = 2  # under `reshape`
+SPEED_UP = 2  # under `reshape`, of a flow's packets
+SLOWDOWN = 2  # under `reshape`, of the rate at which flows start
 MOST = 1e6  # of any part of a budget
 
 
@@ -42,6 +43,10 @@ class Budget:
     @property
     def speed_up(self) -> float:
         return SPEED_UP if self.reshape > 1 else 1
+
+    @property
+    def slowdown(self) -> float:
+        return SLOWDOWN if self.reshape > 1 else 1
 
     def fewest(self, packets: Tensor) -> Tensor:
         return (packets / self.reshape).ceil()

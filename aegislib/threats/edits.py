@@ -8,15 +8,21 @@ from torch import Tensor
 
 from aegislib.errors import InputError
 from aegislib.flows.features import Columns
-from aegislib.flows.schema import Schema, stacked
-from aegislib.threats.budget import Budget, Clock
+from aegislib.flows.schema import LARGEST, Schema, stacked
+from aegislib.threats.budget import MOST, Budget, Clock
 from aegislib.threats.edit_bounds import column_bounds
+from aegislib.threats.intervals import Interval
 from aegislib.threats.move_limits import coordinates, edit_at
 from aegislib.threats.moves import Edit, edited, one_piece
 
 PIECES = (2, 4)
 # Bounds on rates, means, deviations and least sizes are too loose to prove anything with.
 BOUNDED = ("protocol", "duration", "packets", "bytes", "_max", "_flags")
+NOT_COVERED = (
+    "Any other change to a flow: another protocol or service, a reply further from the original than the "
+    "budget allows, or merged flows. Splitting a flow is measured, but not proved."
+)
+NOT_COUNTED = " Nor is an attack that is spread over more addresses, or whose flows are logged in another order."
 
 
 @dataclass(frozen=True)
@@ -29,10 +35,6 @@ class Edits:
     kind: ClassVar[str] = "edits"
     rest: ClassVar[float] = 0.0
     draw_range: ClassVar[tuple[float, float]] = (-1, 1.25)
-    not_covered = (
-        "Any other change to a flow: another protocol or service, a reply further from the original than the "
-        "budget allows, or merged flows. Splitting a flow is measured, but not proved."
-    )
 
     @classmethod
     def around(cls, schema: Schema, training_rows: Tensor, budget: Budget) -> Self:
@@ -43,7 +45,12 @@ class Edits:
     def __str__(self) -> str:
         budget = self.budget
         added = f"edits of up to {budget.pad} bytes a packet, {budget.packets} packets and {budget.delay:g} s"
-        return added + (f", and reshaping by a factor of {budget.reshape:g}" if budget.reshape > 1 else "")
+        slower = " at half the rate" * bool(self.schema.counts)
+        return added + (f", and reshaping by a factor of {budget.reshape:g}{slower}" if budget.reshape > 1 else "")
+
+    @property
+    def not_covered(self) -> str:
+        return NOT_COVERED + (NOT_COUNTED if self.schema.counts else "")
 
     @cached_property
     def coordinates(self) -> list[str]:
@@ -55,26 +62,42 @@ class Edits:
 
     @property
     def bounded_features(self) -> list[int]:
-        return [k for k, name in enumerate(self.schema.feature_names) if name.endswith(BOUNDED)]
+        bounded = (*BOUNDED, *self.schema.counts)
+        return [k for k, name in enumerate(self.schema.feature_names) if name.endswith(bounded)]
 
     def move(self, **named: float) -> list[float]:
         """The move with these `coordinates`, and the others at rest. Those that this meter lacks do nothing."""
         return [named.get(name, self.rest) for name in self.coordinates]
 
+    def _point(self, moves: Tensor) -> Columns:
+        return dict(zip(self.coordinates, moves.movedim(-1, 0).contiguous(), strict=True))
+
     def edit(self, rows: Tensor, moves: Tensor) -> Edit:
         """What `moves` (n or 1, q, dim) come to on `rows`, in bytes, packets and microseconds."""
-        point = dict(zip(self.coordinates, moves.to(rows).movedim(-1, 0).contiguous(), strict=True))
-        return edit_at(point, self.schema.named(rows[:, None]), self.budget, self.schema.meter, self.clock)
+        return edit_at(
+            self._point(moves.to(rows)), self.schema.named(rows[:, None]), self.budget, self.schema.meter, self.clock
+        )
 
     def columns_after(self, rows: Tensor, moves: Tensor) -> Columns:
         """The measured columns, each (n, q) or, if no move changes it, (n, 1)."""
-        return edited(self.schema.named(rows[:, None]), self.edit(rows, moves), self.schema.meter, self.clock)
+        flow = edited(self.schema.named(rows[:, None]), self.edit(rows, moves), self.schema.meter, self.clock)
+        if self.schema.counts:
+            point = self._point(moves.to(rows))
+            slowdown, decoys = self.budget.slowdown ** point.get("slowdown", 0), (MOST ** point["decoys"] - 1).floor()
+            flow |= {name: (flow[name] / slowdown).ceil() + decoys for name in self.schema.counts}
+        return flow
+
+    def among(self, measured: Tensor, rows: Tensor, is_attack: Tensor) -> Self:
+        return self
 
     def apply(self, rows: Tensor, moves: Tensor) -> Tensor:
         return stacked(self.schema.derive(self.columns_after(rows, moves)).values())
 
     def bounds(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         columns = column_bounds(self.schema.named(rows), self.budget, self.schema.meter, self.clock)
+        for name in self.schema.counts:  # decoys and splits can raise a count as far as they like
+            count = columns[name].low
+            columns[name] = Interval((count / self.budget.slowdown).ceil(), count + LARGEST)
         features = self.schema.derive(columns).values()
         return stacked(each.low for each in features), stacked(each.high for each in features)
 

@@ -22,6 +22,7 @@ def coordinates(schema: Schema, budget: Budget) -> list[str]:
     names = ["pad", "packets", "size", "answers", "answer_size", "delay", "lag"]
     names += ["spare_most", "spare_smallest", "tail", "jitter"] * statistics
     names += ["resets"] * ("bwd_rst_flags" in schema.columns) + ["claimed"] * ("bwd_payload_bytes" in schema.columns)
+    names += ["decoys", *["slowdown"] * (budget.reshape > 1)] * bool(schema.counts)
     if budget.reshape > 1:
         names += ["send_less", "larger_reply", "smaller_reply", "more_replies", "speed"]
         # A row's statistics do not say what they would be without some of its packets.

@@ -34,6 +34,9 @@ class Threat(Protocol):
     def not_covered(self) -> str:
         """What lies outside it, for the report."""
 
+    def among(self, measured: Tensor, rows: Tensor, is_attack: Tensor) -> Self:
+        """Ready for the flows of one log, where editing one flow can change another's row. Each has a line a flow."""
+
     def apply(self, rows: Tensor, moves: Tensor) -> Tensor:
         """moves: (n or 1, q, dim) -> the features after each, (n, q, features)."""
 
