@@ -118,6 +118,7 @@ def test_counts_that_do_not_help_are_left_out(scan_log):
     is_scan = scan_log["label"] == "Scan"
     plain_to_see = scan_log.assign(fwd_bytes=scan_log["fwd_bytes"] + 1e8 * is_scan)
     policy = aegislib.tune(plain_to_see, context=True, queries=16, thorough=False)
+    assert policy.id == aegislib.tune(plain_to_see, queries=16, thorough=False).id
     assert not policy.metrics["context"]["kept"] and len(policy.score(scan_log[:1].drop(columns="src_ip"))) == 1
 
 

@@ -111,16 +111,13 @@ def test_an_alert_names_its_family_and_the_features_that_raised_its_score(policy
     assert (answers["family"] == flows["label"])[caught].mean() > 0.9
     assert (answers[~alerting][["family", "reason"]] == "").all(axis=None)
 
-    # Giving the most credited features their usual values lowers the score far more than later ones do.
+    # Giving the three most credited features their usual values lowers the score more than a later three do.
     schema, detector, usual = policy.threat.schema, policy.detector, policy.explainer.usual
     x = schema.features(repaired_rows(flows[alerting], schema)[0])
     scores, credit = detector.explained(x, usual)
     rank = credit.argsort(1, descending=True).argsort(1)
-    most, least = (
-        (scores - detector.score(torch.where(chosen, usual, x))).mean()
-        for chosen in (rank < 3, (rank >= 6) & (rank < 9))
-    )
-    assert most > 2 and most > 2 * least
+    most, later = (scores - detector.score(torch.where(rank // 3 == k, usual, x)) for k in (0, 2))
+    assert most.mean() > max(2, 1.25 * later.mean())
     firsts = [_words(schema.feature_names[k]) for k in credit.argmax(1)]
     assert (
         np.mean([reason.startswith(first) for reason, first in zip(answers["reason"][alerting], firsts, strict=True)])

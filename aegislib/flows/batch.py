@@ -14,7 +14,8 @@ TEXT = pd.api.types.pandas_dtype("str")
 
 def text_array(values: Any) -> pd.api.extensions.ExtensionArray:
     """From strings, or from an Arrow array of them."""
-    return pd.arrays.ArrowStringArray(pa.array(values, pa.large_string()), dtype=TEXT)
+    array = values if isinstance(values, pa.Array) else pa.array(values, pa.large_string())
+    return pd.arrays.ArrowStringArray(array, dtype=TEXT)
 
 
 def values_of(column: Any) -> Any:

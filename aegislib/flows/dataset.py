@@ -151,7 +151,7 @@ def dataset_of(
     rows in the order of the log.
 
     more: other columns for `about`, with a value for each row of `flows`.
-    Ties in time go by a hash of the row, so without context the order of the input does not matter.
+    Ties in time go by a hash of the measurements, so without context the order of the input does not matter.
     Rows with no time come first.
     """
     rows, repaired = rows_in_context(flows, schema, schema.context.follower(None))
@@ -166,7 +166,8 @@ def dataset_of(
     fingerprint = _fingerprints(rows, about)
     labelled = np.flatnonzero(family.notna())
     times = [about["timestamp"].to_numpy().view(np.int64)[labelled]] if "timestamp" in about else []
-    order = labelled[np.lexsort([fingerprint[labelled], *times])]
+    ties = _fingerprints(rows[:, : len(schema.columns)], about) if schema.counts else fingerprint
+    order = labelled[np.lexsort([ties[labelled], *times])]
     pattern, distinct = pd.factorize(fingerprint[order])
     data = Dataset(schema, rows, about)[order]
     account = {

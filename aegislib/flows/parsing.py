@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -97,10 +98,10 @@ def _typed_numbers(column: pd.Series, name: str, whole: bool) -> np.ndarray:
     return pa.array(text).cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
-def _distinct(column: pd.Series, convert: Callable[[str], str]) -> tuple[np.ndarray, pd.Series]:
-    """Each row's place among the distinct values, and those values converted."""
-    codes, distinct = pd.factorize(column, use_na_sentinel=False)
-    return codes, pd.Series([convert("" if pd.isna(value) else str(value).strip()) for value in distinct], dtype="str")
+def _distinct(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """Each row's place among the distinct values, and those values as text."""
+    codes, distinct = (np.zeros(1, int), column) if len(column) == 1 else pd.factorize(column, use_na_sentinel=False)
+    return codes, ["" if pd.isna(value) else str(value).strip() for value in distinct.tolist()]
 
 
 def tidy(value: str) -> str:
@@ -110,27 +111,31 @@ def tidy(value: str) -> str:
     return re.sub(r"^(-?\d+)[.,]0+$", r"\1", " ".join(value.split()).rstrip("."))
 
 
+@lru_cache(maxsize=4096)
+def _protocol(value: str) -> float:
+    name = tidy(value).lower()
+    if re.fullmatch(r"\d?[a-z][a-z\d/+._-]*", name) and name not in MISSING and not re.match(r"\de[-+\d]", name):
+        return PROTOCOLS.get(name, OTHER_PROTOCOL)
+    return numbers(pd.Series([name]), "protocol", whole=True)[0]
+
+
 def protocols(column: pd.Series) -> np.ndarray:
     """IANA numbers from numbers or names. An unlisted name is 255, and an empty value NaN."""
-
-    def as_number(value: str) -> str:
-        name = tidy(value).lower()
-        is_name = (
-            re.fullmatch(r"\d?[a-z][a-z\d/+._-]*", name) and name not in MISSING and not re.match(r"\de[-+\d]", name)
-        )
-        return str(PROTOCOLS.get(name, OTHER_PROTOCOL)) if is_name else name
-
     if column.dtype.kind in "iuf":
         return numbers(column, "protocol", whole=True)
-    codes, distinct = _distinct(column, as_number)
-    with suppress(InputError):
-        return numbers(distinct, "protocol", whole=True)[codes]
-    return numbers(distinct.take(codes), "protocol", whole=True)  # to name the row
+    codes, distinct = _distinct(column)
+    found = np.empty(len(distinct))
+    for k, value in enumerate(distinct):
+        try:
+            found[k] = _protocol(value)
+        except BadValue as error:
+            raise BadValue(int((codes == k).argmax()), error.problem) from None
+    return found[codes]
 
 
 def labels(column: pd.Series) -> pd.Series:
-    codes, distinct = _distinct(column, tidy)
-    return distinct.take(codes).set_axis(column.index)
+    codes, distinct = _distinct(column)
+    return pd.Series(list(map(tidy, distinct)), dtype="str").take(codes).set_axis(column.index)
 
 
 def times(column: pd.Series, dates: str | None = None, *, office_hours: bool = False) -> pd.Series:

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from torch import Tensor
 
 from aegislib.detectors.trees import LEAF, MAX_LEAVES, Trees, packed
@@ -13,6 +15,7 @@ from aegislib.flows.counts import KINDS
 from aegislib.flows.parsing import PROTOCOLS
 from aegislib.flows.schema import Schema
 
+TEXT = pa.large_string()
 MOST_FEATURES = 3
 LEAST_SHARE = 0.2  # of the first feature's credit, that another needs to be named
 DAMAGED = "a measurement is missing, infinite or negative"
@@ -75,18 +78,18 @@ class Explainer:
         return cls(schema, benign.median(0).values, model.classes_.tolist(), packed([arrays], logistic=False))
 
     @cached_property
-    def _family_names(self) -> np.ndarray:
-        return np.array(self.families, object)
+    def _family_names(self) -> pa.Array:
+        return pa.array(self.families, TEXT)
 
     @cached_property
     def _usual_values(self) -> list[float]:
         return _rounded(self.usual.numpy()).tolist()
 
-    def family(self, x: Tensor) -> np.ndarray:
+    def family(self, x: Tensor) -> pa.Array:
         """(n, features) -> the likeliest family of each, if it is an attack."""
-        return self._family_names[self.tree.total(x).numpy().astype(int)]
+        return self._family_names.take(self.tree.total(x).numpy().astype(int))
 
-    def reason(self, x: Tensor, credit: Tensor) -> np.ndarray:
+    def reason(self, x: Tensor, credit: Tensor) -> pa.Array:
         """x, credit: (n, features) -> a phrase for each row, such as "packets sent 1 (usually 6); duration 0 s"."""
         gains, places = (each.numpy() for each in credit.topk(min(MOST_FEATURES, x.shape[1]), 1))
         values = _rounded(x.numpy()[np.arange(len(x))[:, None], places])
@@ -94,10 +97,14 @@ class Explainer:
         codes, distinct = pd.factorize(keys.ravel())
         names, of_flows = self.schema.feature_names, self.schema.meter.of_flows
         pairs = zip((distinct >> 32).tolist(), distinct.astype(np.uint32).view(np.float32).tolist(), strict=True)
-        phrases = [_phrase(names[k], value, self._usual_values[k], of_flows) if k >= 0 else "" for k, value in pairs]
-        first = np.array([phrase or UNEXPLAINED for phrase in phrases], object)
-        later, codes = np.array([phrase and f"; {phrase}" for phrase in phrases], object), codes.reshape(keys.shape)
-        return sum(later[codes[:, 1:].T], first[codes[:, 0]])
+        phrases = [_phrase(names[k], value, self._usual_values[k], of_flows) if k >= 0 else None for k, value in pairs]
+        if len(x) == 1:  # as below, without Arrow's cost for each call
+            return pa.array(["; ".join(filter(None, phrases)) or UNEXPLAINED], TEXT)
+        texts = pa.array(phrases, TEXT)
+        first, *later = (texts.take(np.ascontiguousarray(each)) for each in codes.reshape(keys.shape).T)
+        return pc.binary_join_element_wise(
+            first.fill_null(UNEXPLAINED), *later, pa.scalar("; ", TEXT), null_handling="skip"
+        )
 
     def stored(self) -> tuple[list[str], dict[str, Tensor]]:
         tensors = {f"families/{name}": tensor.contiguous() for name, tensor in self.tree.nodes.items()}

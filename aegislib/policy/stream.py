@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from pandas.api.internals import create_dataframe_from_blocks
 from torch import Tensor
@@ -35,6 +36,15 @@ def _frame(columns: dict[str, Any], index: pd.Index) -> pd.DataFrame:
     return create_dataframe_from_blocks(blocks, index.view(), _labels(tuple(columns)).view())
 
 
+def _spread(texts: Any, chosen: np.ndarray) -> Any:
+    """The `texts` on the chosen rows, and an empty one on the others."""
+    if len(texts) == len(chosen):
+        return texts
+    if not len(texts):
+        return text_array(pa.repeat(pa.scalar("", pa.large_string()), len(chosen)))
+    return texts.take(np.where(chosen, chosen.cumsum() - 1, -1), allow_fill=True, fill_value="")
+
+
 class Stream:
     """Keeps a policy's counts of flow starts from one call of `score` to the next. Make one with `policy.stream()`."""
 
@@ -53,24 +63,23 @@ class Stream:
     def answers(self, batch: Batch, rows: Tensor, damaged: np.ndarray) -> dict[str, Any]:
         """For one piece of `rows`: its identifiers, and the ANSWERS. Pieces may be answered side by side."""
         detector, explainer = self.policy.detector, self.policy.explainer
-        family, reason = np.full((2, len(batch)), "", object)
         with torch.inference_mode():
             x = self._schema.features(rows)
-            if explainer is None:
-                scores = detector.score(x).numpy()
-                reason[scores > detector.threshold] = UNEXPLAINED
+            scored, credit = (detector.score(x), x) if explainer is None else detector.explained(x, explainer.usual)
+            above = (scores := scored.numpy()) > detector.threshold
+            if explainer is None or not len(credit):
+                family, reason = (text_array([text] * int(above.sum())) for text in ("", UNEXPLAINED))
             else:
-                scored, credit = detector.explained(x, explainer.usual)
-                if len(above := np.flatnonzero((scores := scored.numpy()) > detector.threshold)):
-                    x = x if len(above) == len(x) else x[above]
-                    family[above], reason[above] = explainer.family(x), explainer.reason(x, credit)
+                x = x if len(credit) == len(x) else x[np.flatnonzero(above)]
+                family, reason = text_array(explainer.family(x)), text_array(explainer.reason(x, credit))
+        family, reason = (_spread(texts, above) for texts in (family, reason))
         if damaged.any():
             scores = np.where(damaged, scores.clip(np.nextafter(detector.threshold, np.inf)), scores)
             family[damaged], reason[damaged] = "", DAMAGED
         given = {name: batch.columns[name] for name in IDENTIFIERS if name in batch.columns}
         identifiers = {name: values_of(column) for name, column in given.items()}
         flags = ((scores > detector.threshold).view(np.int8), damaged.view(np.int8))
-        answers = dict(zip(ANSWERS, (scores, *flags, text_array(family), text_array(reason)), strict=True))
+        answers = dict(zip(ANSWERS, (scores, *flags, family, reason), strict=True))
         return {"source": batch.sources()} | identifiers | answers
 
     def score(self, flows: Flows) -> pd.DataFrame:

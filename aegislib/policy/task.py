@@ -9,7 +9,7 @@ import pandas as pd
 from aegislib.detectors.cap import benign_rows_needed, checked_cap
 from aegislib.errors import InputError, number_between, whole_number
 from aegislib.flows.counts import READS, Counts, counts_for
-from aegislib.flows.dataset import Dataset, dataset_of
+from aegislib.flows.dataset import Dataset, dataset_of, joined
 from aegislib.flows.formats import Dialect
 from aegislib.flows.inputs import gather_inputs
 from aegislib.flows.labels import BENIGN, families, label_account, require_label
@@ -49,7 +49,9 @@ class Task:
 
     def alone(self) -> "Task":
         """The same flows, without their context."""
-        train, validation, test = (part.alone() for part in (self.train, self.validation, self.test))
+        parts = (self.train, self.validation, self.test)
+        whole, part = joined(*parts).alone(), np.repeat(range(3), [len(each) for each in parts])
+        train, validation, test = (whole[part == k] for k in range(3))
         threat = Edits.restored(train.schema, *self.threat.stored())
         return replace(self, train=train, validation=validation, test=test, threat=threat)
 

@@ -88,7 +88,7 @@ def _family_named(detector: Detector, explainer: Explainer, attacks: Dataset) ->
     attacks = attacks.distinct()[0]
     if not len(attacks) or not len(caught := attacks[alerts(detector, attacks)]):
         return None
-    right = explainer.family(caught.features()) == caught.about["family"].to_numpy()
+    right = np.asarray(explainer.family(caught.features())) == caught.about["family"].to_numpy()
     return float(np.average(right, weights=caught.about["weight"]))
 
 

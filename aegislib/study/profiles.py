@@ -19,6 +19,7 @@ class Profile(NamedTuple):
 
 
 MORE_FLOWS = ("nf-unsw-sample", "nf-botiot-sample", "iot23-sample", "zeek-days")
+WHOLE_LOGS = ("simulated", "zeek-days", "iot23-sample", "ctu13-sample", "ctu13")  # in which flows can be counted
 PROFILES = {
     "quick": Profile("mnist-5k", ("simulated",)),
     "standard": Profile("mnist", ("cicids2017-sample", "ctu13-sample", "unsw-nb15"), MORE_FLOWS),

@@ -65,6 +65,9 @@ class Threat(Protocol):
 
 
 def after_random_moves(threat: Threat, rows: Tensor, count: int, seed: int) -> Tensor:
-    """The features after `count` aimless moves of each row, (n × count, features)."""
+    """The features after `count` aimless moves of each row, (n × count, features). Counts of flows stay as they are."""
     moves = torch.rand(len(rows), count, threat.dim, generator=torch.Generator().manual_seed(seed))
-    return threat.apply(rows, moves.to(rows)).flatten(0, 1)
+    x, schema = threat.apply(rows, moves.to(rows)), threat.schema
+    for name in schema.counts:
+        x[..., schema.feature_names.index(name)] = rows[:, schema.names.index(name), None]
+    return x.flatten(0, 1)
