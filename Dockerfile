@@ -4,7 +4,7 @@ FROM python:3.11.7-slim-bookworm
 ARG NB_USER=reader
 ARG NB_UID=1000
 ENV HOME=/home/${NB_USER}
-RUN apt-get update && apt-get install --yes --no-install-recommends make && rm -rf /var/lib/apt/lists/* \
+RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 make && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid "${NB_UID}" "${NB_USER}"
 
 COPY --chown=${NB_UID} . ${HOME}/aegislib

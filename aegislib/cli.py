@@ -71,6 +71,10 @@ OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "N",
         "help": "in place of --max-fpr, the most false alerts a day at the volume of these flows",
     },
+    "--threshold": {"type": float, "help": "the model alerts strictly above this score (default: as it predicts)"},
+    "--inputs": {"metavar": "A,B,C", "help": "the model's columns in order, if it does not name them itself"},
+    "--benign-class": {"metavar": "CLASS", "help": "which of the model's classes is benign, if that is not plain"},
+    "--quick": {"action": "store_true", "help": "leave out the larger budgets and the comparison with `aegis tune`"},
     "--eps": {"type": float, "help": "attack with a box of this share of each feature's range, in place of edits"},
     "--label": {
         "metavar": "COLUMN",
@@ -105,6 +109,10 @@ def parser() -> argparse.ArgumentParser:
         each.set_defaults(command=command)
         if policy:
             each.add_argument("folder", **PATH, metavar="DIR", help="the folder that `aegis tune` wrote")
+        if command is commands.audit:
+            each.add_argument(
+                "model", metavar="MODEL", help="an ONNX, XGBoost JSON or LightGBM text file, or module:function"
+            )
         if flows:
             files = "flow logs (CSV, Zeek, JSON lines, Parquet, xlsx), packet captures, or folders of them"
             files += "; or - for standard input" if command is commands.score else "; optional with --benign-files"
@@ -138,6 +146,14 @@ def parser() -> argparse.ArgumentParser:
     )
     evaluate.add_argument("--out", **PATH, metavar="FILE", help="also write every figure here, as JSON")
     verb(commands.calibrate, f"--max-fpr --alerts-per-day {LABELLING}", policy=True, flows="BENIGN")
+
+    audit = verb(
+        commands.audit,
+        f"--threshold --inputs --benign-class --quick --max-fpr {BUDGET} "
+        f"{LABELLING} --attack-files --format --columns --dates --queries --seed",
+        flows="FLOWS",
+    )
+    audit.add_argument("--out", **PATH, required=True, metavar="DIR", help="where report.html and metrics.json go")
 
     reproduce = verb(commands.reproduce, "--profile --only --data --jobs --scheduler --force")
     reproduce.add_argument("--out", **PATH, metavar="DIR", help="where results and figures go (default runs/PROFILE)")

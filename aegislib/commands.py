@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from aegislib import catalog
 from aegislib.errors import InputError
-from aegislib.files import require_writable, same_file, shipped, write_atomically
+from aegislib.files import require_writable, same_file, shipped, write_all, write_atomically
 from aegislib.policy.summary import labels_text, percent, summary_text
 
 if TYPE_CHECKING:
@@ -141,6 +141,23 @@ def evaluate(folder: str, flows: list[str] | None = None, out: str | None = None
         print(f"At {row['size']} times the budget, worst-case recall is {percent(row['worst_case_recall'])}.")
 
 
+def audit(model: str, out: str, flows: list[str] | None = None, quick: bool = False, **options: Any) -> None:
+    """attack a model that you already run, as it is deployed, and report the recall that survives"""
+    from aegislib.auditing import audit as auditing
+    from aegislib.auditing.report import audit_page, audit_text
+    from aegislib.policy.report import metrics_json
+
+    folder = Path(out)
+    if (folder / "policy.safetensors").exists():
+        raise InputError(f"{out} holds a policy and its report: choose another --out")
+    for name in ("report.html", "metrics.json"):
+        require_writable(folder / name, MARKS[name])
+    metrics = auditing.audit(model, flows, thorough=not quick, **options)
+    write_all({folder / "report.html": audit_page(metrics), folder / "metrics.json": metrics_json(metrics)})
+    print(audit_text(metrics))
+    print(f"The {out} folder holds metrics.json and the report: {folder / 'report.html'}")
+
+
 def calibrate(folder: str, flows: list[str] | None = None, **options: Any) -> None:
     """reset a saved policy's threshold on your own benign traffic"""
     from aegislib.policy import calibration
@@ -160,9 +177,11 @@ def calibrate(folder: str, flows: list[str] | None = None, **options: Any) -> No
     )
     if "clean_recall" in record:
         print(
-            f"On its own test attacks, clean recall is now about {record['clean_recall']:.0%}; "
-            f"as tuned it was {new.metrics['clean_recall']:.0%}."
+            f"On its own attacks, clean recall is now about {record['clean_recall']:.0%}; "
+            f"it was {record['clean_recall_before']:.0%}."
         )
+        if record["clean_recall"] < record["clean_recall_before"] / 2:
+            print("This traffic is much like those attacks. Tune again with it among --benign-files, or go back.")
     if report:
         print(f"{target / 'report.html'} lists the benign rows that set the new threshold.")
     print("Run `aegis evaluate` for the recall under attack at this threshold.")

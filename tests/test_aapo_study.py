@@ -7,10 +7,11 @@ from scipy import stats
 
 from aegislib import minimize
 from aegislib.detectors.rules import ruled_alerts
+from aegislib.images.ball import Ball
 from aegislib.images.certificates import smoothed_radius
 from aegislib.images.margins import MarginBank, share_safe
 from aegislib.images.optimum import best_thresholds
-from aegislib.images.pgd import Ball, accuracy, robust_accuracy
+from aegislib.images.pgd import accuracy, robust_accuracy
 from aegislib.images.queries import STRETCH, query_attack
 from aegislib.images.thresholds import threshold_reach
 from aegislib.study import claims

@@ -2,11 +2,12 @@ import pytest
 import torch
 
 from aegislib import InputError, load_classifier, pgd, tune_thresholds
+from aegislib.images.ball import Ball
 from aegislib.images.bounds import margin_bounds
 from aegislib.images.classifier import Thresholded, classifier_bytes, classifier_tensors
 from aegislib.images.margins import MarginBank
 from aegislib.images.mnist import load_digits, read_idx
-from aegislib.images.pgd import Ball, accuracy, robust_accuracy
+from aegislib.images.pgd import accuracy, robust_accuracy
 from aegislib.images.thresholds import threshold_objective
 from aegislib.images.training import train_digits
 

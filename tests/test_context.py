@@ -137,7 +137,7 @@ def test_input_that_cannot_give_context_is_refused(scan_log, context_policy):
     gap = scan_log.assign(src_ip=scan_log["src_ip"].mask(scan_log.index == 4))
     for flows, message in (
         (scan_log.drop(columns="dst_ip"), "has no dst_ip column"),
-        (gap, "data row 5 lacks a source address"),
+        (gap, "data row 5, which lacks a source address"),
         (scan_log.assign(timestamp=pd.NaT), "lacks a start time"),
     ):
         for use in (context_policy.score, lambda flows: aegislib.tune(flows, context=True)):
@@ -147,3 +147,10 @@ def test_input_that_cannot_give_context_is_refused(scan_log, context_policy):
         context_policy.score(scan_log[:1])
     with pytest.raises(InputError, match="at least 150 seconds"):
         aegislib.tune(scan_log.assign(timestamp=scan_log["timestamp"].min()), context=True)
+
+
+def test_a_shuffled_log_is_said_to_look_like_a_sample(scan_log, context_policy):
+    shuffled = aegislib.tune(scan_log.sample(frac=1, random_state=0), context=True, queries=1, thorough=False)
+    assert "as in a sample" in str(shuffled.metrics["verdict"]) and "sample" not in str(
+        context_policy.metrics["verdict"]
+    )

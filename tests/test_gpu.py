@@ -17,9 +17,10 @@ from aegislib.game.double_oracle import solve_game
 from aegislib.game.emulator import Emulator
 from aegislib.game.opponents import best_response, play
 from aegislib.game.records import Replay
+from aegislib.images.ball import Ball
 from aegislib.images.margins import MarginBank
 from aegislib.images.per_candidate import PerCandidateLoss
-from aegislib.images.pgd import Ball, robust_accuracy
+from aegislib.images.pgd import robust_accuracy
 from aegislib.images.queries import STRETCH, query_attack
 from aegislib.policy.effort import Effort
 from aegislib.policy.outcomes import outcomes, proved

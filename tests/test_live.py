@@ -19,6 +19,7 @@ from aegislib.cli import main
 from aegislib.flows.schema import repaired_rows
 from aegislib.policy import alert_watch
 from aegislib.policy.reasons import _words
+from aegislib.study.reading_speed import as_zeek
 
 AEGIS = [sys.executable, "-c", "import sys, aegislib.cli; sys.exit(aegislib.cli.main())"]
 
@@ -53,10 +54,12 @@ def test_a_pipe_is_answered_line_by_line_as_the_file_is(following, lines, scan_l
     for start, end in ((2, 3), (3, 4), (4, 200), (200, 401)):
         send(following, lines[start:end])  # nothing more is sent until these are answered
         answered += [following.stdout.readline() for _ in range(start, end)]
-    send(following, [b"a broken line\n", lines[1][:40]])
+    no_time, no_number = b"," + lines[1].partition(b",")[2], lines[1].replace(b".0,", b"x,")
+    send(following, [b"a broken line\n", no_time, no_number, lines[1][:40]])
     following.stdin.close()
     said = following.stderr.read().decode()
     assert following.wait() == 0 and following.stdout.read() == b"" and "among 400 flows" in said
+    assert "which lacks a start time" in said and "is not a number" in said
     assert "skipped the row that starts 'a broken line'" in said and "the last line, which is cut short" in said
     piped, whole = (
         pd.read_csv(io.BytesIO(b"".join(answered)), float_precision="round_trip"),
@@ -176,3 +179,18 @@ def test_answers_keep_the_inputs_types_and_share_nothing_with_it(policy, flows):
         pd.testing.assert_frame_equal(answers[["timestamp", "src_ip"]], given[["timestamp", "src_ip"]])
         answers.loc[0, ["src_ip", "dst_port"]] = ["changed", 1]
         assert given.equals(before)
+
+
+def test_batches_of_zeeks_json_may_lack_the_fields_that_it_leaves_unset(flows):
+    zeek = as_zeek(flows)
+    policy = aegislib.tune(zeek.assign(label=flows["label"]), queries=1, thorough=False)
+    lone = zeek[:5].assign(duration=np.nan, resp_bytes=np.nan, orig_pkts=1, resp_pkts=0)
+    assert policy.stream().score(lone.dropna(axis=1)).equals(policy.score(lone))
+
+
+def test_one_bad_time_leaves_the_other_flows_theirs(saved, as_written, tmp_path, capsys):
+    timed = as_written[:9].assign(Timestamp=[str(1.7e9 + k) if k != 4 else "abc" for k in range(9)])
+    timed.to_csv(tmp_path / "flows.csv", index=False)
+    assert main(["score", str(saved), str(tmp_path / "flows.csv"), "--out", str(tmp_path / "a.jsonl")]) == 0
+    started = ["start" in json.loads(line)["event"] for line in (tmp_path / "a.jsonl").read_text().splitlines()]
+    assert started == [k != 4 for k in range(9)] and "data row 5" in capsys.readouterr().err

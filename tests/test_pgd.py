@@ -6,12 +6,13 @@ import torch
 from torch import nn
 
 from aegislib import InputError, pgd, tune_thresholds
+from aegislib.images.ball import Ball
 from aegislib.images.batching import CPU_VALUES, batches
 from aegislib.images.classifier import Thresholded, initialised
 from aegislib.images.convolutions import FastInputGradients
 from aegislib.images.margins import MarginBank, share_safe
 from aegislib.images.per_candidate import PerCandidateLoss
-from aegislib.images.pgd import Ball, MaskedGradientError, accuracy, margin, robust_accuracy
+from aegislib.images.pgd import MaskedGradientError, accuracy, margin, robust_accuracy
 
 
 def linear_case(classes, inputs=12, rows=60, dtype=torch.float32):

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 
-class Detector(Protocol):
-    """A flow alerts where its score is strictly above the threshold. kind: its name in a saved policy."""
-
-    kind: ClassVar[str]
+class Scorer(Protocol):
+    """All that attacking and measuring need. A flow alerts where its score is strictly above the threshold."""
 
     @property
     def threshold(self) -> float: ...
@@ -21,17 +19,23 @@ class Detector(Protocol):
     def score(self, x: Tensor) -> Tensor:
         """(n, features) -> (n,), float64."""
 
-    def explained(self, x: Tensor, usual: Tensor) -> tuple[Tensor, Tensor]:
-        """`score`, and for the rows above the threshold how much each feature raised it, (alerts, features).
-
-        usual: (features,), a typical benign row.
-        """
-
     def proves(self, low: Tensor, high: Tensor) -> Tensor:
         """(n,), True where every row between `low` and `high` (n, features) is proved to alert."""
 
     def on(self, device: torch.device) -> Self:
         """The same detector, for rows on `device`."""
+
+
+class Detector(Scorer, Protocol):
+    """One that a policy can hold. kind: its name in a saved policy."""
+
+    kind: ClassVar[str]
+
+    def explained(self, x: Tensor, usual: Tensor) -> tuple[Tensor, Tensor]:
+        """`score`, and for the rows above the threshold how much each feature raised it, (alerts, features).
+
+        usual: (features,), a typical benign row.
+        """
 
     def at(self, threshold: float) -> Self: ...
 

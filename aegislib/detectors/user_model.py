@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from aegislib.detectors.ensemble import Member
 from aegislib.errors import InputError
-from aegislib.flows.labels import benign_class
-from aegislib.images.pgd import evaluating
+from aegislib.flows.labels import benign_classes
+from aegislib.images.models import evaluating
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class UserModel:
             return x.new_empty(0)
         wanted = getattr(self.model, "feature_names_in_", None)
         table = x.cpu().numpy() if wanted is None else pd.DataFrame(x.cpu().numpy(), columns=self.features)[wanted]
-        benign = benign_class(getattr(self.model, "classes_", []), self.benign)
+        benign = next(iter(benign_classes(getattr(self.model, "classes_", []), self.benign)), 0)
         return torch.tensor(1 - np.asarray(self.model.predict_proba(table))[:, benign], device=x.device)
 
 

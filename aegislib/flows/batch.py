@@ -1,6 +1,6 @@
 """Some consecutive flows under their canonical names. Making a DataFrame takes longer than scoring one flow does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,13 +29,17 @@ def values_of(column: Any) -> Any:
 class Batch:
     """columns: an array for each measurement, and a Series for anything else, whose own index means nothing.
 
-    index: each flow's data row.
+    index: each flow's data row. live: it came on a pipe.
     """
 
     columns: dict[str, Any]
     index: pd.Index
     source: str
     meter: Meter
+    live: bool = False
+
+    def __getitem__(self, kept: np.ndarray) -> "Batch":
+        return replace(self, columns={name: each[kept] for name, each in self.columns.items()}, index=self.index[kept])
 
     def __len__(self) -> int:
         return len(self.index)

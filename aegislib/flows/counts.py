@@ -72,15 +72,24 @@ class Counts:
 def _require_columns(flows: pd.DataFrame) -> None:
     if absent := [name for name in READS if name not in flows]:
         raise InputError(
-            f"{flows['source'].iat[0] or 'the input'} has no {absent[0]} column, and counting flows needs each "
+            f"the input has no {absent[0]} column, and counting flows needs each "
             "one's start time, both addresses and destination port"
         )
+
+
+def share_out_of_order(flows: pd.DataFrame, seconds: int) -> float:
+    """Of the lines, those that are over two windows behind an earlier one of their file, by start and by end alike."""
+    started = (flows["timestamp"] - flows["timestamp"].min()).dt.total_seconds()
+    times = (started, started + flows["duration"].clip(0, 1e12).fillna(0) / 1e6)
+    behind = [each.groupby(flows["source"].array).cummax().to_numpy() - each.to_numpy() > 2 * seconds for each in times]
+    return float(np.mean(behind[0] & behind[1]))
 
 
 def counts_for(flows: pd.DataFrame) -> Counts:
     """Over the longest of WINDOWS that is far shorter than the log. Times must be parsed."""
     _require_columns(flows)
-    _refuse_blanks(flows, flows["timestamp"].isna().to_numpy(), "timestamp")
+    with parsing.rows_numbered(flows.index):
+        _refuse_blanks(flows["timestamp"].isna().to_numpy(), "timestamp")
     seconds = pd.unique(flows["timestamp"].to_numpy("M8[s]").view(np.int64))
     for window in WINDOWS:
         if len(pd.unique(seconds // window)) >= FEWEST_WINDOWS:
@@ -110,11 +119,11 @@ def _hashes(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     return _mixed(hashes)[codes], blank[codes]
 
 
-def _refuse_blanks(flows: pd.DataFrame, blank: np.ndarray, name: str) -> None:
+def _refuse_blanks(blank: np.ndarray, name: str) -> None:
     if blank.any():
-        at = int(blank.argmax())
-        where = f"{flows['source'].iat[at]}: data row {flows.index[at]}".removeprefix(": ")
-        raise InputError(f"{where} lacks {NEEDED[name]}, which counting flows needs on every row")
+        raise parsing.BadValue(
+            int(blank.argmax()), f"which lacks {NEEDED[name]}: counting flows needs one on every row"
+        )
 
 
 class _Counter:
@@ -124,13 +133,12 @@ class _Counter:
 
     def __call__(self, flows: pd.DataFrame, measured: Columns) -> Columns:
         _require_columns(flows)
-        with parsing.rows_numbered(flows.index):
-            started = parsing.start_times(flows["timestamp"], self._dates)
-        _refuse_blanks(flows, np.isnat(started), "timestamp")
+        started = parsing.start_times(flows["timestamp"], self._dates)
+        _refuse_blanks(np.isnat(started), "timestamp")
         columns = {"second": self._dated(started.astype("M8[s]").view(np.int64), str(flows["timestamp"].iat[0]))}
         for name in ("src_ip", "dst_ip", "dst_port"):
             columns[name], blank = _hashes(flows[name])
-            _refuse_blanks(flows, blank & (name in NEEDED), name)
+            _refuse_blanks(blank & (name in NEEDED), name)
         columns["protocol"] = measured.get("protocol", torch.zeros(len(flows))).long().numpy().view(np.uint64)
 
         # The tallies age at fixed lines of the log, so that it does not matter where its batches end.

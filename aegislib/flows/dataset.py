@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from aegislib.flows.labels import BENIGN
+from aegislib.flows.parsing import rows_numbered
 from aegislib.flows.schema import Schema, rows_in_context
 from aegislib.flows.splits import SHARES, TEST, TRAIN, VALIDATION, interleaved_folds, split, time_blocks
 
@@ -154,7 +155,8 @@ def dataset_of(
     Ties in time go by a hash of the measurements, so without context the order of the input does not matter.
     Rows with no time come first.
     """
-    rows, repaired = rows_in_context(flows, schema, schema.context.follower(None))
+    with rows_numbered(flows.index):
+        rows, repaired = rows_in_context(flows, schema, schema.context.follower(None))
     about = flows[[name for name in ABOUT if name in flows]].assign(
         family=pd.Categorical(family),
         source=pd.Categorical(flows["source"]),

@@ -20,6 +20,7 @@ from aegislib.flows.table import NotFlows, Raw, Skipped, Table, Wanted, log, num
 
 MAX_COLUMNS = 2_000
 HEAD_LINES = 100
+MOST_STRAYS = 20  # stray quotes in one piece of text
 BOM = b"\xef\xbb\xbf"
 TOTAL = r"^\s*(grand |sub-?)?totals?:?\s*$"  # the first value of a spreadsheet's row of sums
 BLANK = ["", "-"]
@@ -92,8 +93,12 @@ def shape_of(head: bytes, known: set[str]) -> Shape:
             "not UTF-8 text: save it as CSV in UTF-8. A packed file needs its own ending, such as .gz, and a capture "
             "must be unpacked and end in .pcap"
         )
-    implied = [header for row, header in HEADERLESS.items() if re.fullmatch(row, lines[0].strip())]
-    lines = implied + lines[:1] if implied else lines
+    # The first line may be the end of one that was cut.
+    implied = [
+        [names, line] for line in lines[:2] for row, names in HEADERLESS.items() if re.fullmatch(row, line.strip())
+    ]
+    implied = implied if len({key(name) for name in re.split("[,\t]", lines[0])} & known) < 5 else []
+    lines = implied[0] if implied else lines
     number, separator, names = _find_header(lines, known)
     if len(names) > MAX_COLUMNS:
         raise InputError(f"{len(names):,} columns is past the limit of {MAX_COLUMNS:,}")
@@ -113,6 +118,13 @@ def shape_of(head: bytes, known: set[str]) -> Shape:
     return Shape((*names[:-1], last), separator, above, tuple(titles), values, zeek, tuple(appended))
 
 
+class _StrayQuote(Exception):
+    """line: the one that opens it. rest: the piece without that line."""
+
+    def __init__(self, line: str, rest: bytes) -> None:
+        self.line, self.rest = line, rest
+
+
 def _refuse_swallowed_rows(piece: bytes, shape: Shape) -> None:
     """A stray quote makes one value of all the rows up to the next, and parsers say nothing of it. A value may span
     lines, but not if it holds a whole row's separators."""
@@ -127,10 +139,7 @@ def _refuse_swallowed_rows(piece: bytes, shape: Shape) -> None:
             return
     except csv.Error:  # a value past the reader's limit of size
         pass
-    raise InputError(
-        f"the row that starts {lines[start][:60]!r} opens a quote that swallows the rows after it: "
-        "close it, or remove it"
-    )
+    raise _StrayQuote(lines[start], "".join(lines[:start] + lines[start + 1 :]).encode())
 
 
 def _read(piece: bytes, shape: Shape, types: dict[int, pa.DataType]) -> tuple[pa.Table, list[Any]]:
@@ -185,6 +194,19 @@ def _not_flows(rows: pa.Table, shape: Shape, telling: list[int]) -> pa.ChunkedAr
 
 
 def _parse(shape: Shape, wanted: Wanted, piece: bytes) -> Parsed:
+    strays: list[tuple[str, str]] = []
+    while True:
+        try:
+            parsed = _parse_rows(shape, wanted, piece)
+            return parsed._replace(broken=strays + parsed.broken)
+        except _StrayQuote as stray:
+            strays.append((stray.line, "opens a quote that swallows the rows after it"))
+            piece = stray.rest if len(strays) < MOST_STRAYS else b""
+            if not piece.strip():
+                raise InputError(f"the row that starts {strays[0][0][:60]!r} {strays[0][1]}") from None
+
+
+def _parse_rows(shape: Shape, wanted: Wanted, piece: bytes) -> Parsed:
     piece = piece if piece.isascii() else piece.decode(errors="backslashreplace").encode()
     last = len(shape.names) - 1
     texts = dict.fromkeys([0] * (not shape.zeek) + [min(place, last) for place in wanted.positions], pa.string())
@@ -235,8 +257,8 @@ def delimited_table(name: str, text: Text, known: set[str]) -> Table:
 
     def batches(wanted: Wanted, skipped: Skipped) -> Iterator[Raw]:
         skipped.add(len(shape.titles), "".join(shape.titles[:1]).strip())
-        texts = _below(pieces(text.blocks(), quoted=not shape.zeek), shape.above)
+        texts = _below(pieces(text.blocks(), quoted=not (shape.zeek or text.live)), shape.above)
         rows = parsed_rows(partial(_parse, shape, wanted), texts, skipped, live=text.live)
         return numbered(rows, wanted.positions)
 
-    return Table(name, (*shape.names, *shape.appended), batches, shape.first_row)
+    return Table(name, (*shape.names, *shape.appended), batches, shape.first_row, text.live)

@@ -164,8 +164,8 @@ def _recognised(header: tuple[str, ...]) -> Meter:
         if {"firstseen", "packets", "bytes"} <= keys:  # nfdump's default since version 1.7.5
             raise InputError(f"the records are one-way: {METERS['nfdump'].one_way}")
         raise NotFlows(
-            f"the header ({shown}, ...) is of no known flow format: keep the meter's own header, map the columns "
-            "with --columns, or give --format table for numbers that are not flows"
+            f"the header ({shown}, ...) is of no known flow format: keep the meter's own header (on a pipe, use "
+            "`tail -n +1`), or tune with --columns to map the columns, or with --format table if they are not flows"
         )
 
     # Of meters that share their column names, the first whose own marks are there, and the columns that it needs.

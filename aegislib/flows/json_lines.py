@@ -103,4 +103,4 @@ def json_table(name: str, text: Text) -> Table:
         return numbered(rows, wanted.positions)
 
     first_row = tuple(str(records[0].get(path[0], "")) for path in paths)
-    return Table(name, tuple(".".join(path) for path in paths), batches, first_row)
+    return Table(name, tuple(".".join(path) for path in paths), batches, first_row, text.live)

@@ -10,6 +10,7 @@ import pandas as pd
 from aegislib.errors import InputError
 from aegislib.flows.formats import LABELS, key
 from aegislib.flows.meters import METERS
+from aegislib.flows.parsing import tidy
 
 BENIGN = "benign"
 BENIGN_WORDS = r"benign|normal|legit(imate)?|(non|not|no)[\W_]?(malicious|attack)"
@@ -83,11 +84,12 @@ def _benign_labels(names: pd.Index, has_attempts: bool, left_out: np.ndarray) ->
     return is_benign
 
 
-def benign_class(classes: Iterable[object], benign: str | None) -> int:
-    """The place of a model's benign class: the first that `benign` matches, or that plainly is benign, or the first."""
-    names = pd.Index([str(name) for name in classes], dtype="str")
-    matches = (_matching(names, pattern, "benign") for pattern in filter(None, (benign, DEFAULT_BENIGN)))
-    return next((int(found.argmax()) for found in matches if found.any()), 0)
+def benign_classes(classes: Iterable[object], benign: str | None) -> list[int]:
+    """The places of a model's classes that `benign` matches or else that plainly are benign, as for labels."""
+    names = pd.Index([tidy(str(name)) for name in classes], dtype="str")
+    patterns = [benign] if names.str.fullmatch(NUMBER).sum() > 2 else [benign, DEFAULT_BENIGN]
+    matches = (np.flatnonzero(_matching(names, pattern, "benign")).tolist() for pattern in filter(None, patterns))
+    return next(filter(None, matches), [])
 
 
 def _as_labelled(flows: pd.DataFrame, benign: str | None, ignore: str | None) -> tuple[pd.Series, pd.Series]:

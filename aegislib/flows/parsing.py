@@ -158,7 +158,7 @@ def times(column: pd.Series, dates: str | None = None, *, office_hours: bool = F
             return pd.Series(plain, column.index)
     text = column.astype("str").str.strip()
     text = text.mask(text.str.lower().isin(MISSING))
-    if text.dropna().str.fullmatch(r"\d+([.,]\d*)?").all():
+    if (is_number := text.dropna().str.fullmatch(r"\d+([.,]\d*)?")).all() or is_number.mean() > 0.5:
         return _from_epoch(numbers(text, "timestamp"), column.index)
 
     text = text.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)

@@ -2,10 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,7 @@ from aegislib.flows.table import Raw, Skipped, Table, Wanted
 from aegislib.memory import free_memory
 
 MAX_ROWS = 50_000_000
+WRITTEN = "\0"  # among the columns to keep, it adds them all as they were written, with this before their names
 FEWEST_MIRRORED = 4  # rows that are each other's other direction, which show records to be one-way
 # The two files of the CTU-13 sample number their protocols alphabetically (docs/datasets.md gives the evidence).
 # Each is known by the SHA-256 of its first row.
@@ -40,6 +41,7 @@ class Plan(NamedTuple):
     names: list[str]
     measures: list[str]
     wanted: Wanted
+    written: bool
 
 
 def read_measurement(column: pd.Series, name: str, meter: Meter, scale: float, whole_duration: bool) -> np.ndarray:
@@ -72,6 +74,8 @@ def _canonical(raw: Raw, layout: Layout, table: Table, plan: Plan) -> Batch:
     """Name and convert the columns of `raw`."""
     meter, as_written = layout.meter, not layout.canonical
     columns = {name: raw.columns[layout.fields[name][0]] for name in plan.names}
+    if plan.written:
+        columns |= {WRITTEN + table.header[place]: column for place, column in raw.columns.items()}
     if as_written and meter.gives_end and "duration" in columns:
         started, ended = (parsing.times(columns[name]) for name in ("timestamp", "duration"))
         columns["duration"] = (ended - started) / pd.Timedelta("1us")
@@ -83,7 +87,7 @@ def _canonical(raw: Raw, layout: Layout, table: Table, plan: Plan) -> Batch:
         columns["fwd_packets"] = columns["fwd_packets"] - (columns["fwd_packets"] > 1)
     if as_written and "protocol" in columns and hides_protocols(meter, columns.get("state")):
         columns["protocol"] = _decoded(columns["protocol"], table)
-    return Batch(columns, raw.index, table.name, meter)
+    return Batch(columns, raw.index, table.name, meter, table.live)
 
 
 def _flow_records(raw: Raw, layout: Layout, skipped: Skipped) -> Raw:
@@ -95,8 +99,7 @@ def _flow_records(raw: Raw, layout: Layout, skipped: Skipped) -> Raw:
     if others := [
         kind for kind in kinds.dropna().unique() if not re.fullmatch(pattern, parsing.tidy(str(kind)).lower())
     ]:
-        kept = ~kinds.isin(others).to_numpy()
-        raw = Raw({place: column[kept] for place, column in raw.columns.items()}, raw.index[kept])
+        raw = raw[~kinds.isin(others).to_numpy()]
         skipped.add(len(kinds) - len(raw.index), f"{name} {others[0]}")
     return raw
 
@@ -114,7 +117,8 @@ def _plan(layout: Layout, first_row: tuple[str, ...], keep: Names, read: Names) 
     def places(names: Collection[str]) -> list[int]:
         return sorted({place for name, (place, _) in layout.fields.items() if name in names})
 
-    meter = layout.meter
+    meter, written = layout.meter, WRITTEN in (keep or ())
+    keep = None if written else keep
     measures = set(measured(meter, layout.fields) if read is None else read)
     names = {*(layout.fields if keep is None else keep), *measures, "source", *(meter.flow_records or ())[:1]}
     names |= {*["state"] * meter.states_in_words, *["timestamp"] * meter.gives_end, *ENDS * bool(meter.one_way)}
@@ -126,7 +130,24 @@ def _plan(layout: Layout, first_row: tuple[str, ...], keep: Names, read: Names) 
         others = places({column.name for column in columns_of(meter)} - {*IDENTIFIERS, *LABELS, *measures})
         numbers += [place for place in others if re.fullmatch(r"-?\d+(\.\d+)?", "".join(first_row[place:][:1]))]
     present = [name for name in layout.fields if name in names]
-    return Plan(present, measured(meter, present), Wanted(positions, numbers, telling or positions, meter.footer))
+    return Plan(
+        present, measured(meter, present), Wanted(positions, numbers, telling or positions, meter.footer), written
+    )
+
+
+def converted(convert: Callable[[Any], Any], rows: Raw | Batch, live: bool) -> Iterator[Any]:
+    """`convert(rows)`, if there are any. A bad value is refused or, on a pipe, its row is named and left out."""
+    while len(rows.index):
+        try:
+            result = convert(rows)
+        except parsing.BadValue as error:
+            if not live:
+                raise InputError(error.in_rows(rows.index)) from None
+            Skipped("stdin").broken(error.in_rows(rows.index))
+            rows = rows[np.arange(len(rows.index)) != error.at]
+        else:
+            yield result
+            return
 
 
 def flow_batches(flows: Flows, dialect: Dialect, keep: Names = None, read: Names = None) -> Iterator[Batch]:
@@ -139,9 +160,8 @@ def flow_batches(flows: Flows, dialect: Dialect, keep: Names = None, read: Names
         plan, skipped = _plan(layout, table.first_row, keep, read), Skipped(table.name)
         with errors_named(table.name):
             records = (_flow_records(raw, layout, skipped) for raw in table.batches(plan.wanted, skipped))
-            for number, raw in enumerate(raw for raw in records if len(raw.index)):
-                with parsing.rows_numbered(raw.index):
-                    batch = _canonical(raw, layout, table, plan)
+            convert = partial(_canonical, layout=layout, table=table, plan=plan)
+            for number, batch in enumerate(found for raw in records for found in converted(convert, raw, table.live)):
                 if number == 0 and layout.meter.one_way:
                     _require_two_way(batch.frame(), layout.meter)
                 yield batch

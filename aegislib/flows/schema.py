@@ -68,14 +68,13 @@ class Schema:
         """(n, columns) -> (n, features)."""
         return torch.stack(list(self.derive(self.named(rows)).values())).float().movedim(0, -1)
 
+    def stacked(self, columns: Iterable[Tensor]) -> Tensor:
+        """(..., features), stored column by column, which is both how they are made and how trees read them."""
+        return torch.stack(torch.broadcast_tensors(*(column.float() for column in columns))).movedim(0, -1)
+
     def scores(self, score: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
         """`score` of each row's features, which are never all held at once."""
         return torch.cat([score(self.features(part)) for part in rows.split(ROWS_AT_ONCE)])
-
-
-def stacked(columns: Iterable[Tensor]) -> Tensor:
-    """(..., features), stored column by column, which is both how they are made and how trees read them."""
-    return torch.stack(torch.broadcast_tensors(*(column.float() for column in columns))).movedim(0, -1)
 
 
 def require(meter: Meter, needed: Iterable[str], present: Iterable[str], source: str = "the input") -> None:

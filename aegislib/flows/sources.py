@@ -30,9 +30,8 @@ class Sources:
 Flows: TypeAlias = pd.DataFrame | PathLike | Iterable[PathLike] | Pipe | Sources
 
 
-def frame_layout(frame: pd.DataFrame, dialect: Dialect) -> Layout:
+def _frame_layout(frame: pd.DataFrame, header: tuple[str, ...], dialect: Dialect) -> Layout:
     """The layout of a DataFrame, whether it came from `read_flows` or straight from a meter's file."""
-    header = tuple(map(str, frame.columns.tolist()))
     written_by = [] if "meter" not in header else frame["meter"].values
     written_by = list(written_by if len(written_by) < 2 else pd.unique(written_by))
     if len(written_by) > 1:
@@ -48,7 +47,7 @@ def _table_layout(table: Table, dialect: Dialect) -> Layout:
     return layout_of(table.header, dialect)
 
 
-def _frame_table(frame: pd.DataFrame) -> Table:
+def _frame_table(frame: pd.DataFrame, header: tuple[str, ...]) -> Table:
     def slices(wanted: Wanted, skipped: Skipped) -> Iterator[Raw]:
         names = frame.columns.tolist()
         for start in range(0, len(frame), BATCH_ROWS):
@@ -57,7 +56,7 @@ def _frame_table(frame: pd.DataFrame) -> Table:
             columns = {place: part[names[place]] if unique else part.iloc[:, place] for place in wanted.positions}
             yield Raw(columns, pd.RangeIndex(start + 1, start + 1 + len(part)))
 
-    return Table("", (), slices, ())
+    return Table("", header, slices, ())
 
 
 def _of_flows(found: Iterable[Entry], dialect: Dialect) -> list[tuple[Table, Layout]]:
@@ -82,7 +81,8 @@ def opened(flows: Flows, dialect: Dialect) -> Sources:
     if isinstance(flows, Sources):
         return flows
     if isinstance(flows, pd.DataFrame):
-        return Sources([(_frame_table(flows), frame_layout(flows, dialect))] if len(flows) else [])
+        header = tuple(map(str, flows.columns.tolist()))
+        return Sources([(_frame_table(flows, header), _frame_layout(flows, header, dialect))] if len(flows) else [])
     if isinstance(flows, Pipe):
         return Sources(_of_flows([pipe_entry(flows, dialect.known_keys())], dialect))
     paths = [flows] if isinstance(flows, str) or not isinstance(flows, Iterable) else flows

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -59,18 +60,22 @@ class Raw:
     columns: dict[int, pd.Series]
     index: pd.Index
 
+    def __getitem__(self, kept: np.ndarray) -> "Raw":
+        return Raw({place: column[kept] for place, column in self.columns.items()}, self.index[kept])
+
 
 @dataclass(frozen=True)
 class Table:
     """`batches(wanted, skipped)` yields those columns.
 
-    first_row: its first values, as far as they are known.
+    first_row: its first values, as far as they are known. live: it is a pipe.
     """
 
     name: str
     header: tuple[str, ...]
     batches: Callable[[Wanted, Skipped], Iterator[Raw]]
     first_row: tuple[str, ...]
+    live: bool = False
 
 
 def numbered(batches: Iterable[pa.Table | pa.RecordBatch], positions: list[int]) -> Iterator[Raw]:

@@ -38,4 +38,7 @@ def blue_policy(arena: Arena, blue: Tensor, records: Records) -> Policy:
         threat = WindowEdits(replace(threat.schema, context=HostSeconds()), threat.budget, threat.clock)
     family = pd.Series(records.family[is_attack])
     explainer = Explainer.fitted(threat.schema, x[~is_attack], x[is_attack], family, np.ones(len(family)))
-    return Policy(blue_detector(arena, blue), threat, MAX_FPR, metrics={"response": response}, explainer=explainer)
+    detector = blue_detector(arena, blue)
+    quantiles = np.quantile(detector.score(x[is_attack]).numpy(), (np.arange(100) + 0.5) / 100).tolist()
+    metrics = {"response": response, "attack_score_quantiles": quantiles}
+    return Policy(detector, threat, MAX_FPR, metrics=metrics, explainer=explainer)

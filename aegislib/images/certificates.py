@@ -7,9 +7,11 @@ import torch
 from scipy import stats
 from torch import Tensor, nn
 
+from aegislib.images.ball import Ball
 from aegislib.images.batching import batches
 from aegislib.images.bounds import margin_bounds
-from aegislib.images.pgd import Ball, Model, logits_of
+from aegislib.images.models import Model
+from aegislib.images.pgd import logits_of
 
 
 def proved_margins(network: nn.Sequential, x: Tensor, y: Tensor, eps: float) -> Tensor:

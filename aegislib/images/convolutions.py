@@ -82,6 +82,7 @@ class FastInputGradients(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._prepared: dict[tuple[int, ...], tuple[Tensor, Tensor, _Transposed | None]] = {}
+        self._copied: list[tuple[Tensor, int]] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.conv2d and len(args) == 7 and isinstance(args[1], torch.nn.Parameter):
@@ -90,7 +91,17 @@ class FastInputGradients(TorchFunctionMode):
             function = Tensor.reshape  # a view of a channels-last tensor may need a copy
         if function in RESHAPES and args:
             _keep_gradient_channels_last(args[0])
+            result = function(*args, **kwargs or {})
+            if args[0].ndim == 4 and not result._is_view() and result is not args[0]:
+                self._copied += [(each, each._version) for each in (args[0], result)]
+            return result
         return function(*args, **kwargs or {})
+
+    def require_no_lost_writes(self) -> None:
+        """Call it after each pass. A copy stands for a view only if the model then wrote to neither side of it."""
+        copied, self._copied = self._copied, []
+        if any(tensor._version != version for tensor, version in copied):
+            raise RuntimeError("the model writes through a view that channels-last turns into a copy")
 
     def _convolve(
         self, x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int

@@ -9,17 +9,10 @@ import math
 import torch
 from torch import Tensor
 
+from aegislib.images.ball import Ball
 from aegislib.images.batching import batches
-from aegislib.images.pgd import (
-    Ball,
-    Model,
-    aimed_at,
-    ascend,
-    checked_logits,
-    evaluating,
-    random_start,
-    refuse_masked,
-)
+from aegislib.images.models import Model, evaluating
+from aegislib.images.pgd import Attacker, aimed_at, random_start, refuse_masked
 
 PILOT = 128  # margins
 
@@ -47,9 +40,10 @@ class MarginBank:
     """clean, worst: (n, classes). Every entry of `worst` was reached by a real input in the ball."""
 
     def __init__(self, model: Model, x: Tensor, y: Tensor, ball: Ball, seed: int = 0) -> None:
-        logits = checked_logits(model, x, y, ball)
         self.model, self.x, self.y, self.ball = model, x.detach(), y.long(), ball
-        self.clean = class_margins(logits, self.y)
+        with evaluating(model):
+            self._attacker = Attacker(model, self.x, self.y, ball)
+        self.clean = class_margins(self._attacker.target.clean, self.y)
         self.worst = self.clean.clone()
         self.sample_steps = 0
         self._has_gradient = torch.zeros_like(self.y, dtype=torch.bool)
@@ -94,10 +88,10 @@ class MarginBank:
 
     def _attack(self, rows: Tensor, targets: Tensor, steps: int) -> None:
         with evaluating(self.model):
-            for batch in batches(self.x, len(rows), self.model):
+            for batch in batches(self.x, len(rows), self._attacker.target):
                 x, y = self.x[rows[batch]], self.y[rows[batch]]
                 offsets, start = aimed_at(targets[batch], y, self.clean.shape[1]), random_start(x, self._generator)
-                _, logits, has_gradient = ascend(self.model, x, y, offsets, self.ball, steps=steps, start=start)
+                _, logits, has_gradient = self._attacker.ascend(x, y, offsets, steps=steps, start=start)
                 found = class_margins(logits, y).to(self.worst)
                 self.worst.scatter_reduce_(0, rows[batch, None].expand_as(found), found, "amax")
                 self._has_gradient.index_put_((rows[batch],), has_gradient, accumulate=True)

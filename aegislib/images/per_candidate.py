@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from aegislib.errors import InputError
+from aegislib.images.ball import Ball
 from aegislib.images.batching import batches
-from aegislib.images.pgd import Ball, Model, ascend, evaluating, random_start
+from aegislib.images.models import Model, evaluating
+from aegislib.images.pgd import ascend, random_start
 
 
 @dataclass

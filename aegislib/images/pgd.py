@@ -1,9 +1,6 @@
 """Projected gradient descent in an L∞ ball, on any differentiable classifier and on the inputs' device."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,11 +8,14 @@ from torch import Tensor, nn
 
 from aegislib.errors import InputError, number_between, whole_number
 from aegislib.heap import reuse_freed_blocks
+from aegislib.images.ball import Ball
 from aegislib.images.batching import batches
 from aegislib.images.convolutions import FastInputGradients
+from aegislib.images.models import Model, evaluating, logits_in
+from aegislib.images.shortcuts import Shortcuts, checked_shortcuts, likely_shortcuts, running
+from aegislib.images.target import Target, checked_inputs
 
-Model = Callable[[Tensor], Tensor]
-
+CHECKED_ROWS = 4
 ROUGH_SHARE = 0.95  # of the steps, which may take their direction from half precision
 
 
@@ -23,37 +23,9 @@ class MaskedGradientError(InputError):
     """The model gave no usable gradient, so surviving the attack would say nothing about it."""
 
 
-@dataclass(frozen=True)
-class Ball:
-    """eps: the radius. bounds: the range of valid inputs, or None. frozen: True where an input may not move."""
-
-    eps: float
-    bounds: tuple[float, float] | None = (0.0, 1.0)
-    frozen: Tensor | None = None
-
-    def around(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        radius = self.eps if self.frozen is None else self.eps * (~self.frozen).to(x)
-        low, high = x - radius, x + radius
-        return (low, high) if self.bounds is None else (low.clamp(*self.bounds), high.clamp(*self.bounds))
-
-
-@contextmanager
-def evaluating(model: Model) -> Iterator[None]:
-    """Switch dropout and batch statistics off, and leave every submodule as it was found."""
-    modes = [(module, module.training) for module in model.modules()] if isinstance(model, nn.Module) else []
-    try:
-        for module, _ in modes:
-            module.training = False
-        with torch.inference_mode(False):
-            yield
-    finally:
-        for module, mode in modes:
-            module.training = mode
-
-
 def logits_of(model: Model, x: Tensor) -> Tensor:
     with evaluating(model), torch.no_grad():
-        return torch.cat([model(x[batch]) for batch in batches(x)])
+        return torch.cat([logits_in(model(x[batch])) for batch in batches(x)])
 
 
 def margin(logits: Tensor, y: Tensor) -> Tensor:
@@ -61,33 +33,6 @@ def margin(logits: Tensor, y: Tensor) -> Tensor:
     wrong = logits.scatter(-1, y[..., None], -math.inf).amax(-1)
     gap = wrong - logits.gather(-1, y[..., None])[..., 0]
     return gap.masked_fill(gap.isnan(), math.inf)
-
-
-def checked_logits(model: Model, x: Any, y: Any, ball: Ball) -> Tensor:
-    """The clean logits, once the arguments of an attack have been checked."""
-    if not (isinstance(x, Tensor) and x.is_floating_point() and x.ndim >= 2 and len(x)):
-        raise InputError("x must be a floating-point tensor of shape (rows, ...), with at least one row")
-    if not (isinstance(y, Tensor) and y.shape == x.shape[:1] and not y.is_floating_point()):
-        raise InputError(f"y must be an integer tensor of shape ({len(x)},)")
-    if not x.isfinite().all():
-        raise InputError("x holds NaN or infinite values")
-    if ball.bounds is not None and (x.min() < ball.bounds[0] or x.max() > ball.bounds[1]):
-        raise InputError(f"x lies outside {ball.bounds}: give its range as bounds=(low, high), or bounds=None")
-    logits = logits_of(model, x)
-    if logits.ndim != 2 or logits.shape[1] < 2:
-        raise InputError(f"the model must return logits of shape (rows, classes), not {tuple(logits.shape)}")
-    if y.min() < 0 or y.max() >= logits.shape[1]:
-        raise InputError(f"y must hold classes from 0 to {logits.shape[1] - 1}")
-    return logits
-
-
-def _rough_steps(model: Model, x: Tensor, eps: float, steps: int) -> int:
-    """Half precision pays off for a sizeable network on hardware that has it, if it can resolve the ball."""
-    sizeable = isinstance(model, nn.Module) and sum(weight.numel() for weight in model.parameters()) > 20_000
-    if not sizeable or x.dtype != torch.float32 or 32 * eps < x.abs().max():
-        return 0
-    native = torch.cpu._is_avx512_bf16_supported() if x.is_cpu else x.is_cuda and torch.cuda.is_bf16_supported(False)
-    return int(ROUGH_SHARE * steps) if native else 0
 
 
 def ascend(
@@ -100,6 +45,7 @@ def ascend(
     steps: int,
     start: Tensor,
     step_size: float | None = None,
+    shortcuts: Shortcuts | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """One batch of one restart: raise logsumexp(wrong logits + offsets) - (true logit + its offset).
 
@@ -108,32 +54,30 @@ def ascend(
 
     offsets: (n, classes). start: like x, in [0, 1], the starting place within the ball.
     step_size: None starts at half the radius or more and anneals.
+    shortcuts: None takes the likely ones unchecked, which is for our own networks.
     Returns the best input, its logits in full precision, and whether each row ever had a usable gradient.
     """
     reuse_freed_blocks()
     low, high = ball.around(x)
     point = torch.lerp(low, high, start).clamp_(low, high)
-    truth = nn.functional.one_hot(y, offsets.shape[1]).to(x)
-    rivals = offsets.to(x).scatter(1, y[:, None], -math.inf)
-    best, best_loss = point.clone(), x.new_full(y.shape, -math.inf)
+    rivals = offsets.to(x.device, torch.promote_types(x.dtype, torch.float32)).scatter(1, y[:, None], -math.inf)
+    truth = nn.functional.one_hot(y, offsets.shape[1]).to(rivals)
+    best, best_loss = point.clone(), rivals.new_full(y.shape, -math.inf)
     best_logits, has_gradient = torch.zeros_like(rivals), torch.zeros_like(y, dtype=torch.bool)
-    rough, per_row = _rough_steps(model, x, ball.eps, steps), (-1, *[1] * (x.ndim - 1))
+    shortcuts = likely_shortcuts(model, x, ball.eps) if shortcuts is None else shortcuts
+    rough, per_row = int(ROUGH_SHARE * steps) * shortcuts.half, (-1, *[1] * (x.ndim - 1))
 
     # After the last step comes a jump to the corner that the gradient points at, which is exact on a linear model.
     first = ball.eps * max(0.5, min(2.0, 6 / max(steps, 1)))
     annealed = [first * (1 + math.cos(math.pi * k / steps)) / 2 for k in range(steps)]
     sizes = [*annealed[:-1], 2 * ball.eps][:steps] if step_size is None else [step_size] * steps
-    faster = FastInputGradients()
+    faster = FastInputGradients() if shortcuts.layout else None
     with torch.autocast(x.device.type, enabled=False):  # an outer scope keeps the half-precision weights cached
         for k, size in enumerate([*sizes, None]):
-            with (
-                torch.set_grad_enabled(size is not None),
-                torch.autocast(x.device.type, torch.bfloat16, k < rough),
-                faster,
-            ):
+            with torch.set_grad_enabled(size is not None), running(x.device, faster, k < rough):
                 probe = point.detach().requires_grad_()
                 output = model(probe)
-            logits = output.detach().to(x)
+            logits = output.detach().to(rivals)
             if k >= rough:
                 loss = (logits + rivals).logsumexp(1) - (logits * truth).sum(1)
                 better = ~(loss <= best_loss) & ~best_loss.isnan()  # NaN logits are the worst outcome
@@ -149,6 +93,25 @@ def ascend(
                 has_gradient |= direction.flatten(1).abs().amax(1) > 0
             point = point.add_(direction, alpha=size).clamp_(low, high)
     return best, best_logits, has_gradient
+
+
+class Attacker:
+    """`ascend` on a caller's model, with only the shortcuts that leave it the same. Use it while `evaluating`."""
+
+    def __init__(self, model: Any, x: Tensor, y: Tensor, ball: Ball) -> None:
+        self.target, self.ball = Target(model, x, y), ball
+        low, high = ball.around(x[:CHECKED_ROWS])
+        inside = torch.lerp(low, high, random_start(low, torch.Generator(x.device).manual_seed(0)))
+        self.shortcuts = checked_shortcuts(self.target, inside, y[:CHECKED_ROWS], likely_shortcuts(model, x, ball.eps))
+
+    def ascend(self, x: Tensor, y: Tensor, offsets: Tensor, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
+        try:
+            return ascend(self.target, x, y, offsets, self.ball, shortcuts=self.shortcuts, **options)
+        except Exception:  # on a path through the model that the checked rows did not take
+            if not any(self.shortcuts):
+                raise
+            self.shortcuts = Shortcuts(False, False)
+            return self.ascend(x, y, offsets, **options)
 
 
 def random_start(x: Tensor, generator: torch.Generator) -> Tensor:
@@ -171,55 +134,58 @@ def refuse_masked(blind: Tensor) -> None:
 
 @torch.inference_mode(False)
 def pgd(
-    model: Model,
-    x: Tensor,
-    y: Tensor,
+    model: Any,
+    x: Any,
+    y: Any,
     *,
     eps: float,
     steps: int = 40,
     restarts: int = 1,
     seed: int = 0,
     step_size: float | None = None,
-    bounds: tuple[float, float] | None = (0.0, 1.0),
+    bounds: Any = (0.0, 1.0),
     frozen: Any = None,
     stop_when_fooled: bool = False,
-) -> Tensor:
+) -> Any:
     """For each row, the input within `eps` with the worst margin found, the clean input included.
 
-    model: (n, ...) -> logits (n, classes). It runs in evaluation mode, and is left as it was.
+    model: (n, ...) -> logits (n, classes), bare, in a tuple or by name.
+        It runs in evaluation mode, and is left as it was.
     restarts: the first raises the cross-entropy. The next aim at each wrong class in turn, likeliest first.
-    frozen: a boolean mask, shaped like one row, of the inputs that may not move.
+    x, y: tensors or arrays. The result is of the same kind as `x`.
+    bounds: (low, high), each a number, a value for each channel or shaped like one row; or None.
+    frozen: the inputs that may not move, as a boolean mask shaped like one row or as a table's column numbers.
     stop_when_fooled: spend no more restarts on a row that is misclassified.
 
-    Raises MaskedGradientError if a row survives without ever having a usable gradient.
+    Raises MaskedGradientError if a row survives without ever having a usable gradient. A random model is refused.
     """
-    frozen = None if frozen is None else torch.as_tensor(frozen, dtype=torch.bool, device=x.device)
-    ball = Ball(number_between("eps", eps, 0), bounds, frozen)
+    is_tensor, (x, y) = isinstance(x, Tensor), checked_inputs(x, y)
+    ball = Ball.checked(x, eps, bounds, frozen)
     steps, restarts = whole_number("steps", steps, 1), whole_number("restarts", restarts, 1)
-    clean = checked_logits(model, x, y, ball)
-    x, y, classes = x.detach(), y.long(), clean.shape[1]
+    if step_size is not None and not number_between("step_size", step_size, 0):
+        raise InputError("step_size must be above 0")
     generator = torch.Generator(x.device).manual_seed(whole_number("seed", seed))
-    likeliest = clean.scatter(1, y[:, None], -math.inf).argsort(1, descending=True)
-    worst, worst_margin, has_gradient = x.clone(), margin(clean, y), torch.zeros_like(y, dtype=torch.bool)
-    if ball.eps == 0:
-        return worst
 
     with evaluating(model):
-        for restart in range(restarts):
+        attacker = Attacker(model, x, y, ball)
+        clean, classes = attacker.target.clean, attacker.target.clean.shape[1]
+        likeliest = clean.scatter(1, y[:, None], -math.inf).argsort(1, descending=True)
+        worst, worst_margin, has_gradient = x.clone(), margin(clean, y), torch.zeros_like(y, dtype=torch.bool)
+        for restart in range(restarts if ball.eps else 0):
             turn = restart % classes
             offsets = aimed_at(likeliest[:, turn - 1], y, classes) if turn else torch.zeros_like(clean)
             live = ((worst_margin < 0) | (not stop_when_fooled)).nonzero()[:, 0]
-            for rows in (live[batch] for batch in batches(x, len(live), model)):
+            for rows in (live[batch] for batch in batches(x, len(live), attacker.target)):
                 start = random_start(x[rows], generator)
-                found, logits, moved = ascend(
-                    model, x[rows], y[rows], offsets[rows], ball, steps=steps, start=start, step_size=step_size
+                found, logits, moved = attacker.ascend(
+                    x[rows], y[rows], offsets[rows], steps=steps, start=start, step_size=step_size
                 )
                 margins = margin(logits, y[rows]).to(worst_margin)
                 worse = margins > worst_margin[rows]
                 worst[rows[worse]], worst_margin[rows[worse]] = found[worse], margins[worse]
                 has_gradient[rows] |= moved
-    refuse_masked(~has_gradient & (worst_margin < 0))
-    return worst
+    refuse_masked(~has_gradient & (worst_margin < 0) & (ball.eps > 0))
+    return worst if is_tensor else worst.numpy()
 
 
 def accuracy(model: Model, x: Tensor, y: Tensor) -> float:

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from aegislib.images.pgd import Ball, Model, logits_of, margin
+from aegislib.images.ball import Ball
+from aegislib.images.models import Model
+from aegislib.images.pgd import logits_of, margin
 
 STRETCH = 16  # queries between looks at which rows are left, since each look makes a GPU wait
 

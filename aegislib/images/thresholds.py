@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from scipy.stats import binom
 from torch import Tensor
 
 from aegislib.errors import number_between, whole_number
+from aegislib.images.ball import Ball
 from aegislib.images.margins import MarginBank, share_safe, shortfall
-from aegislib.images.pgd import Ball, Model
+from aegislib.images.target import checked_inputs
 from aegislib.search.cutting_plane import cutting_plane
 from aegislib.search.driver import minimize
 
@@ -67,16 +69,16 @@ def threshold_objective(clean: Tensor, worst: Tensor, y: Tensor, max_clean_drop:
 
 @torch.inference_mode(False)
 def tune_thresholds(
-    model: Model,
-    x: Tensor,
-    y: Tensor,
+    model: Any,
+    x: Any,
+    y: Any,
     *,
     eps: float,
     seed: int = 0,
     max_clean_drop: float = 0.05,
     method: str = "aapo",
     evaluations: int = 6_000,
-    bounds: tuple[float, float] | None = (0.0, 1.0),
+    bounds: Any = (0.0, 1.0),
 ) -> TunedThresholds:
     """The class thresholds with the best accuracy under an L∞ attack of radius `eps`.
 
@@ -84,7 +86,8 @@ def tune_thresholds(
     max_clean_drop: the clean accuracy that may be given up on new rows. Less is spent on `x`, to allow for its size.
     method, evaluations: the optimizer, and the budget of each of its four runs a round.
     """
-    seed, ball = whole_number("seed", seed), Ball(number_between("eps", eps, 0), bounds)
+    x, y = checked_inputs(x, y)
+    seed, ball = whole_number("seed", seed), Ball.checked(x, eps, bounds)
     max_clean_drop = number_between("max_clean_drop", max_clean_drop, 0, 1)
     bank = MarginBank(model, x, y, ball, seed).fill(FIRST_STEPS)
     untuned = bank.clean.new_zeros(bank.clean.shape[1])

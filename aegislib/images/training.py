@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from aegislib.errors import InputError
+from aegislib.images.ball import Ball
 from aegislib.images.bounds import margin_bounds
 from aegislib.images.classifier import digit_network
 from aegislib.images.mnist import Images
-from aegislib.images.pgd import Ball, ascend, random_start
+from aegislib.images.pgd import ascend, random_start
 
 REGIMES = ("standard", "madry", "noise", "certified")
 RAMP = 0.35  # share of training over which the radius grows from zero

@@ -16,10 +16,12 @@ import pyarrow.csv
 from aegislib.errors import InputError
 from aegislib.files import as_text
 from aegislib.flows import parsing
+from aegislib.flows.table import log
 from aegislib.policy.policy import Policy
 from aegislib.policy.reasons import PROTOCOL_NAMES
 from aegislib.policy.stream import ANSWERS
 
+MOST_BAD_TIMES = 20  # in one batch
 ECS_VERSION = "8.11.0"
 
 
@@ -40,12 +42,17 @@ def csv_rows(answers: pd.DataFrame, columns: list[str], policy: Policy) -> bytes
 
 def _started(answers: pd.DataFrame, dates: str | None) -> list[str | None]:
     """In ISO 8601, where the log gives a date that can be read in only one way."""
-    with suppress(InputError, KeyError):
-        first = str(answers["timestamp"].iat[0]).strip()
-        if not parsing.is_doubtful_time(first, dates):
-            times = parsing.times(answers["timestamp"], dates).to_numpy()
+    if "timestamp" not in answers or parsing.is_doubtful_time(str(answers["timestamp"].iat[0]).strip(), dates):
+        return [None] * len(answers)
+    written = answers["timestamp"]
+    for _ in range(MOST_BAD_TIMES):
+        try:
+            times = parsing.times(written, dates).to_numpy()
             return [None if text == "NaT" else text for text in np.datetime_as_string(times, timezone="UTC").tolist()]
-    return [None] * len(answers)
+        except parsing.BadValue as error:
+            log.warning(f"{error.in_rows(answers.index)}, so its @timestamp is the time of scoring")
+            written = written.mask(np.arange(len(written)) == error.at)
+    raise InputError("many of the flows' times cannot be read, and JSON lines need them: write CSV, or mend the times")
 
 
 @lru_cache(maxsize=1 << 16)

@@ -35,7 +35,8 @@ class RateWatch:
         self._latest = places[places >= self._seen - self._flows]
         rates = np.where(counts >= FEWEST_ALERTS, counts / spans, 0)
         if rates.max(initial=0) > self._limit and time.monotonic() > self._warned + QUIET_SECONDS:
-            worst, self._warned = np.flatnonzero(rates > self._limit)[-1], time.monotonic()
+            over, self._warned = np.flatnonzero(rates > self._limit), time.monotonic()
+            worst = over[spans[over].argmax()]  # the first with as many flows behind it as any
             at = new[worst] - self._seen + len(answers)
             log.warning(
                 f"{answers['source'].iat[at]}: {rates[worst]:.0%} of the {spans[worst]:,} flows up to row "

@@ -102,10 +102,11 @@ def calibrate(
         was, would_be, now = (np.array(quantiles)[:, None] > [policy.threshold, at_same_cap, detector.threshold]).mean(
             0
         )
-        if would_be < was / 2 and rest.any() and account["distinct"] >= benign_rows_needed(policy.max_fpr):
+        unlabelled = rest & (table["label"].fillna("").eq("").to_numpy() if "label" in table else True)
+        if would_be < was / 2 and unlabelled.any() and account["distinct"] >= benign_rows_needed(policy.max_fpr):
             raise InputError(
                 f"these flows would take clean recall from about {was:.0%} to {would_be:.0%}, so they may hold "
                 "attacks: if you are sure that they do not, give them with --benign-files"
             )
-        record["clean_recall"] = float(now)
+        record |= {"clean_recall": float(now), "clean_recall_before": float(was)}
     return replace(policy, detector=detector, max_fpr=max_fpr, metrics=policy.metrics | {"recalibration": record})

@@ -97,7 +97,8 @@ def harden_in_context(task: Task, effort: Effort) -> tuple[Task, Trained, dict[s
     kept = bool(proved_gain + CLEAN_WORTH * clean_gain >= LEAST_GAIN and clean_gain >= -task.max_clean_drop)
     figures = {name: dict(zip(("clean_recall", "certified_recall"), each, strict=True)) for name, each in found.items()}
     chosen = "with_counts" if kept else "without"
-    return tasks[chosen], trained[chosen], {"kept": kept, **task.threat.schema.context.stored(), "validation": figures}
+    record = {"kept": kept, **task.threat.schema.context.stored(), "out_of_order": task.out_of_order}
+    return tasks[chosen], trained[chosen], record | {"validation": figures}
 
 
 def weight_own_models(task: Task, models: Any, effort: Effort) -> Trained:

@@ -1,5 +1,6 @@
 """A detector's figures on flows that it has not seen. They count flows as they arrive, repeats included."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import pandas as pd
 import torch
 
 from aegislib.detectors.cap import block_interval
-from aegislib.detectors.detector import Detector
+from aegislib.detectors.detector import Scorer
 from aegislib.flows.dataset import Dataset
 from aegislib.flows.parsing import PROTOCOLS
 from aegislib.policy.effort import Effort
@@ -38,7 +39,7 @@ def pooled(table: pd.DataFrame, attacks: Dataset) -> dict[str, float]:
 
 
 def _larger_budgets(
-    detector: Detector, threat: Threat, attacks: Dataset, at_budget: pd.DataFrame, effort: Effort, seed: int
+    detector: Scorer, threat: Threat, attacks: Dataset, at_budget: pd.DataFrame, effort: Effort, seed: int
 ) -> dict[str, Any]:
     factor = attacks.sample(effort.larger_budget_rows, 0, seed)
     sample, sampled = attacks.reweighted(factor), at_budget[factor > 0]
@@ -58,7 +59,7 @@ def _larger_budgets(
     return {"by_size": by_size, "by_budget": by_budget}
 
 
-def _slowdowns(detector: Detector, threat: Threat, attacks: Dataset, effort: Effort, seed: int) -> list[dict[str, Any]]:
+def _slowdowns(detector: Scorer, threat: Threat, attacks: Dataset, effort: Effort, seed: int) -> list[dict[str, Any]]:
     """For each family, the least of SLOWDOWNS at which most of its flows pass: as they are, and with the weakest
     attacker's edits. None if they are still caught at the largest."""
     attacks = attacks.reweighted(attacks.sample(effort.larger_budget_rows, 0, seed))
@@ -78,12 +79,19 @@ def _slowdowns(detector: Detector, threat: Threat, attacks: Dataset, effort: Eff
 
 
 def recalls(
-    detector: Detector, threat: Threat, flows: Dataset, effort: Effort, seed: int, budgets: bool
+    detector: Scorer,
+    threat: Threat,
+    flows: Dataset,
+    effort: Effort,
+    seed: int,
+    budgets: bool,
+    further: Mapping[str, Threat],
 ) -> dict[str, Any]:
     """flows: attacks. budgets: also attack them with larger budgets."""
     (attacks, place), blocks = flows.distinct(), flows.blocks()
     tables = under_each_attacker(detector, threat, attacks, effort, seed)
     table = list(tables.values())[-1]
+    tables |= {name: outcomes(detector, each, attacks, effort, seed, table) for name, each in further.items()}
     families = _by_family(table, attacks)
     weakest = _counted(families)["worst_case_recall"]
 
@@ -112,7 +120,7 @@ def recalls(
     return figures | (_larger_budgets(detector, threat, attacks, table, effort.lighter, seed) if budgets else {})
 
 
-def false_alarms(detector: Detector, threat: Threat, flows: Dataset, effort: Effort, seed: int) -> dict[str, Any]:
+def false_alarms(detector: Scorer, threat: Threat, flows: Dataset, effort: Effort, seed: int) -> dict[str, Any]:
     """flows: benign. The rate is on all of them, by protocol, and after two aimless edits of each of a sample."""
     (benign, place), blocks = flows.distinct(), flows.blocks()
     distinct = alerts(detector, benign)
@@ -146,11 +154,23 @@ def false_alarms(detector: Detector, threat: Threat, flows: Dataset, effort: Eff
 
 
 def measure(
-    detector: Detector, threat: Threat, data: Dataset, effort: Effort, seed: int = 0, *, budgets: bool = True
+    detector: Scorer,
+    threat: Threat,
+    data: Dataset,
+    effort: Effort,
+    seed: int = 0,
+    *,
+    budgets: bool = True,
+    further: Mapping[str, Threat] | None = None,
 ) -> dict[str, Any]:
-    """Every figure for one detector. A headline figure with no flows behind it is None."""
+    """Every figure for one detector. A headline figure with no flows behind it is None.
+
+    further: attackers that include `threat`, which are measured beside the headline.
+    """
     seed += EVALUATION_SEEDS
-    caught = recalls(detector, threat, data.attacks, effort, seed, budgets) if data.is_attack.any() else {}
+    caught = (
+        recalls(detector, threat, data.attacks, effort, seed, budgets, further or {}) if data.is_attack.any() else {}
+    )
     alarms = {} if data.is_attack.all() else false_alarms(detector, threat, data.benign, effort, seed)
     figures = dict.fromkeys([*RECALLS, "false_positive_rate", "edited_benign_alert_rate"]) | caught | alarms
     figures |= {shared: caught.get(shared, {}) | alarms.get(shared, {}) for shared in ("intervals", "distinct")}

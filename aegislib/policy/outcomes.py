@@ -5,7 +5,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from aegislib.detectors.detector import Detector
+from aegislib.detectors.detector import Scorer
 from aegislib.devices import best_device
 from aegislib.flows.dataset import Dataset
 from aegislib.flows.schema import ROWS_AT_ONCE
@@ -16,18 +16,18 @@ from aegislib.threats.threat import Threat
 RECALLS = ("clean_recall", "worst_case_recall", "certified_recall")
 
 
-def alerts(detector: Detector, data: Dataset) -> np.ndarray:
+def alerts(detector: Scorer, data: Dataset) -> np.ndarray:
     """As `aegis score` would answer, (n,)."""
     scores = data.schema.scores(detector.score, data.rows).numpy()
     return (scores > detector.threshold) | data.about["damaged"].to_numpy()
 
 
-def proved(detector: Detector, threat: Threat, rows: Tensor) -> Tensor:
+def proved(detector: Scorer, threat: Threat, rows: Tensor) -> Tensor:
     """Whether each row alerts whatever the attacker does, (n,). False means "not proved", not "evaded"."""
     return torch.cat([detector.proves(*threat.bounds(part)) for part in rows.split(ROWS_AT_ONCE)])
 
 
-def _survival(detector: Detector, threat: Threat, attacks: Dataset, effort: Effort, seed: int) -> np.ndarray:
+def _survival(detector: Scorer, threat: Threat, attacks: Dataset, effort: Effort, seed: int) -> np.ndarray:
     """1 where a row alerts after every move tried, or else 0. Rows left out of the sample get their family's mean."""
     factor, family = attacks.sample(effort.attacked_rows, 0, seed), attacks.about["family"]
     rows, survived = attacks[factor > 0].rows.to(best_device()), np.zeros(len(attacks))
@@ -41,7 +41,7 @@ def _survival(detector: Detector, threat: Threat, attacks: Dataset, effort: Effo
 
 
 def outcomes(
-    detector: Detector, threat: Threat, attacks: Dataset, effort: Effort, seed: int, weaker: pd.DataFrame | None = None
+    detector: Scorer, threat: Threat, attacks: Dataset, effort: Effort, seed: int, weaker: pd.DataFrame | None = None
 ) -> pd.DataFrame:
     """The three RECALLS for each of the distinct rows `attacks`, each from 0 to 1.
 
@@ -58,7 +58,7 @@ def outcomes(
 
 
 def under_each_attacker(
-    detector: Detector, threat: Threat, attacks: Dataset, effort: Effort, seed: int
+    detector: Scorer, threat: Threat, attacks: Dataset, effort: Effort, seed: int
 ) -> dict[str, pd.DataFrame]:
     """`outcomes` under each attacker that `threat` includes, the weakest first."""
     tables, weaker = {}, None

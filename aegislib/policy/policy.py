@@ -74,8 +74,11 @@ class Policy:
             A policy with context takes them as a whole log, in the order that it was written.
         `repaired` is 1 where a measurement was missing, infinite or negative. Such a flow always alerts.
         """
-        if self.threat.schema.counts and isinstance(flows, pd.DataFrame) and len(flows) == 1:
-            raise InputError("one flow has no context: make `stream = policy.stream()` once, and call `stream.score`")
+        if self.threat.schema.counts and isinstance(flows, pd.DataFrame) and len(flows) <= 1:
+            raise InputError(
+                "this policy counts flows, so it needs a whole log: for batches or Dask's partitions, make "
+                "`stream = policy.stream()` once, and give each in turn to `stream.score`"
+            )
         return Stream(self).score(flows)
 
     def save(self, folder: PathLike) -> None:

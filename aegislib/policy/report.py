@@ -12,22 +12,25 @@ from aegislib.policy.policy_file import save_policy
 from aegislib.policy.summary import context_lines, percent, slowdown_text, time_span
 
 
-def report_page(policy: Policy) -> str:
-    pages = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined)
+def page(template: Path, **values: Any) -> str:
+    """From a template that extends `page.html`."""
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    pages = jinja2.Environment(
+        loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
     pages.filters |= {
         "percent": percent,
         "grouped": "{:,.0f}".format,
         "time_span": time_span,
         "slowdown": slowdown_text,
     }
-    template = pages.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8"))
-    return template.render(
-        m=policy.metrics,
-        plain=policy.metrics["before"].get("plain"),
-        threat=policy.threat,
-        context=context_lines(policy.metrics),
-        policy=policy.id,
-    )
+    return pages.from_string(template.read_text(encoding="utf-8")).render(**values)
+
+
+def report_page(policy: Policy) -> str:
+    metrics = policy.metrics
+    values = {"plain": metrics["before"].get("plain"), "threat": policy.threat, "context": context_lines(metrics)}
+    return page(Path(__file__).with_name("report.html"), m=metrics, policy=policy.id, **values)
 
 
 def metrics_json(metrics: dict[str, Any]) -> str:

@@ -12,8 +12,10 @@ from pandas.api.internals import create_dataframe_from_blocks
 from torch import Tensor
 
 from aegislib.flows.batch import Batch, text_array, values_of
-from aegislib.flows.formats import IDENTIFIERS, layout_of
-from aegislib.flows.reading import flow_batches, gather_batch
+from aegislib.flows.containers import errors_named
+from aegislib.flows.formats import IDENTIFIERS, columns_of, layout_of
+from aegislib.flows.meters import Meter
+from aegislib.flows.reading import converted, flow_batches, gather_batch
 from aegislib.flows.schema import rows_in_context
 from aegislib.flows.sources import Flows
 from aegislib.policy.reasons import DAMAGED, UNEXPLAINED
@@ -45,6 +47,13 @@ def _spread(texts: Any, chosen: np.ndarray) -> Any:
     return texts.take(np.where(chosen, chosen.cumsum() - 1, -1), allow_fill=True, fill_value="")
 
 
+def _with_unset(flows: pd.DataFrame, meter: Meter) -> pd.DataFrame:
+    """Zeek's JSON leaves out the fields that are unset, so a batch of it may lack them all."""
+    unset = [column.spellings[0] for column in columns_of(meter) if column.name in meter.unset]
+    absent = all(name not in flows for name in unset) and "orig_pkts" in flows
+    return flows.assign(**dict.fromkeys(unset, np.nan)) if absent else flows
+
+
 class Stream:
     """Keeps a policy's counts of flow starts from one call of `score` to the next. Make one with `policy.stream()`."""
 
@@ -55,10 +64,15 @@ class Stream:
     def rows(self, flows: Flows) -> Iterator[tuple[Batch, Tensor, np.ndarray]]:
         """The next flows of the log in pieces of bounded size, each with its rows and which of those are damaged."""
         schema, context = self._schema, self._schema.context
+        flows = _with_unset(flows, schema.meter) if isinstance(flows, pd.DataFrame) and schema.meter.unset else flows
         how = (flows, self.policy.dialect, (*IDENTIFIERS, *context.reads), schema.columns)
         for batch in flow_batches(*how) if context.streams else gather_batch(*how):
             self.policy.check(batch.meter, batch.columns, batch.source)
-            yield batch, *rows_in_context(batch, schema, self._follower)
+            with errors_named(batch.source):
+                found = list(
+                    converted(lambda each: (each, *rows_in_context(each, schema, self._follower)), batch, batch.live)
+                )
+            yield from found
 
     def answers(self, batch: Batch, rows: Tensor, damaged: np.ndarray) -> dict[str, Any]:
         """For one piece of `rows`: its identifiers, and the ANSWERS. Pieces may be answered side by side."""

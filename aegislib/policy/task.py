@@ -8,7 +8,7 @@ import pandas as pd
 
 from aegislib.detectors.cap import benign_rows_needed, checked_cap
 from aegislib.errors import InputError, number_between, whole_number
-from aegislib.flows.counts import READS, Counts, counts_for
+from aegislib.flows.counts import READS, Counts, counts_for, share_out_of_order
 from aegislib.flows.dataset import Dataset, dataset_of, joined
 from aegislib.flows.formats import Dialect
 from aegislib.flows.inputs import gather_inputs
@@ -29,7 +29,7 @@ MAX_CLEAN_DROP = 0.03
 class Task:
     """Flows that have been read, labelled and split, with the settings that the later steps need.
 
-    held_out: the test rows are whole files of their own.
+    held_out: the test rows are whole files of their own. out_of_order: with context, `share_out_of_order`.
     """
 
     train: Dataset
@@ -46,6 +46,7 @@ class Task:
     account: dict[str, int]
     labels: dict[str, dict[str, int]]
     columns: list[str]
+    out_of_order: float
 
     def alone(self) -> "Task":
         """The same flows, without their context."""
@@ -122,7 +123,8 @@ def prepare(
     table, marks = gather_inputs(flows, marked, dialect, also=READS if context else ())
     if (held_out := marks.pop("held_out")).all():
         raise InputError("every flow is held out, so there is nothing to train on")
-    schema = replace(schema_of(table), context=counts_for(table) if context else Counts())
+    counts = counts_for(table) if context else Counts()
+    schema = replace(schema_of(table), context=counts)
     require_label(table, label)
     family, source = (
         families(table, benign, ignore, columns=given[0].columns if given[0] else (), **marks),
@@ -132,6 +134,7 @@ def prepare(
     if hold_out is not None:  # another day's log may have the same name
         table["source"] = source.mask(held_out & source.isin(source[~held_out]), (source + " (held out)").str.strip())
     data, account = dataset_of(table, family, schema, held_out=held_out)
+    out_of_order = share_out_of_order(table, counts.seconds) if context else 0.0
     del table
     if len(classes := set(data.is_attack[~data.about["held_out"]])) < 2:
         found = "no labelled row" if not classes else "only attack rows" if classes.pop() else "only benign rows"
@@ -158,6 +161,7 @@ def prepare(
         account,
         labels,
         next(each for each in given if each is not None).columns,
+        out_of_order,
     )
     _require_enough(task)
     return task

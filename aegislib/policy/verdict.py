@@ -10,6 +10,8 @@ from aegislib.policy.summary import percent
 PASS, WEAK, FAIL = "pass", "weak", "fail"
 HALF = 0.5
 WIDEST_INTERVAL = 0.25
+FLATTERING = 0.1
+OUT_OF_ORDER = 0.05
 FEWEST_ATTACKS = 100
 
 Findings = Iterator[tuple[str, str]]
@@ -83,6 +85,32 @@ def _on_recall(metrics: dict[str, Any], max_fpr: float) -> Findings:
         )
 
 
+def _on_audit(metrics: dict[str, Any]) -> Findings:
+    """A user's model may read columns that ours never does."""
+    worst, free = metrics["worst_case_recall"], metrics["attackers"].get("free")
+    if free and free["worst_case_recall"] < HALF * metrics["clean_recall"] <= worst:
+        yield (
+            FAIL,
+            f"A sender that also sets its free columns takes its recall to {percent(free['worst_case_recall'])}.",
+        )
+    if (lost := metrics["leans_on"]["stale_together"]) > FLATTERING:
+        yield (
+            WEAK,
+            f"{percent(lost)} of its alerts rest on columns that we cannot recompute, so its recall is flattered.",
+        )
+
+
+def _on_context(context: dict[str, Any] | None) -> Findings:
+    if context and context["kept"] and context["out_of_order"] > OUT_OF_ORDER:
+        yield (
+            WEAK,
+            (
+                f"{context['out_of_order']:.0%} of the lines are far out of time order, as in a sample. "
+                "If the input is not whole logs, the counts of flows flatter it."
+            ),
+        )
+
+
 def _on_new_families(metrics: dict[str, Any]) -> Findings:
     if untrained := metrics.get("untrained_families"):
         yield WEAK, f"It was tested on {_named(untrained)}, which it never saw in training."
@@ -101,6 +129,8 @@ def _on_new_families(metrics: dict[str, Any]) -> Findings:
 def verdict(metrics: dict[str, Any], max_fpr: float) -> dict[str, Any]:
     """result: the worst of the findings. reasons: a sentence for each, the failures first."""
     found = [*_on_recall(metrics, max_fpr), *_on_false_positives(metrics, max_fpr), *_on_new_families(metrics)]
+    found += _on_audit(metrics) if "leans_on" in metrics else ()
+    found += _on_context(metrics.get("context"))
     found.sort(key=lambda finding: finding[0] != FAIL)
     return {
         "result": found[0][0] if found else PASS,

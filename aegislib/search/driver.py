@@ -25,6 +25,7 @@ from aegislib.search.problem import Optimizer, Problem, checked_problem
 from aegislib.search.pso import pso
 from aegislib.search.shade import lshade, shade
 
+HEADROOM = 1e4  # a value this near the largest float is a penalty and counts as infinite, since sums of it overflow
 METHODS: dict[str, Callable[..., Optimizer]] = {
     method.__name__: method for method in (de, jade, shade, lshade, pso, ga, gwo, hho, cmaes, nsga2, aapo, ashade)
 }
@@ -101,7 +102,8 @@ class Search:
         """Report the values of the last batch: (runs, n), or (runs, n, objectives) for nsga2."""
         values = self._checked(values)
         active = self.active if values.ndim == 2 else self.active[..., None]
-        values = values.nan_to_num(math.inf, math.inf, -math.inf).masked_fill_(~active, math.inf)
+        penalised = values > torch.finfo(values.dtype).max / HEADROOM
+        values = values.nan_to_num(math.inf, math.inf, -math.inf).masked_fill_(~active | penalised, math.inf)
         self.problem.spent = self.problem.spent + self._count
         self._keep_best(values)
         if self._slots is not None:

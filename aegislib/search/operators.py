@@ -75,7 +75,7 @@ def draw_scale_and_rate(problem: Problem, scale: Tensor, rate: Tensor, n: int) -
 
 def improvement(before: Tensor, after: Tensor) -> Tensor:
     """How far each value fell. Zero where it rose, or where either is infinite and the size says nothing."""
-    return (before - after).nan_to_num(0, 0, 0).clamp_min(0)
+    return (before - after).nan_to_num(0, 0, 0).clamp(0, torch.finfo(after.dtype).max / 1e6)
 
 
 def weighted_mean(values: Tensor, weights: Tensor, otherwise: Tensor) -> Tensor:

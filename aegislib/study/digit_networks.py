@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from aegislib.devices import best_device
+from aegislib.images.ball import Ball
 from aegislib.images.classifier import classifier_from, classifier_tensors
 from aegislib.images.margins import MarginBank
 from aegislib.images.mnist import Images, load_digits
-from aegislib.images.pgd import Ball
 from aegislib.images.training import train_digits
 
 Tensors = dict[str, Tensor]

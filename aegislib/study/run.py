@@ -174,9 +174,9 @@ def open_run(notebook: str, namespace: dict[str, Any], extra: Iterable[str] = ()
     if str(force).lower() not in ("true", "false"):
         raise InputError(f"force must be True or False, not {force!r}")
     if data:
-        os.environ["AEGIS_DATA"] = str(Path(data).resolve())
+        os.environ["AEGIS_DATA"] = str(Path(str(data)).expanduser().resolve())
     computing = mode == "compute"
-    folder = Path(str(out) or f"runs/{profile}").resolve() if out or computing else None
+    folder = Path(str(out) or f"runs/{profile}").expanduser().resolve() if out or computing else None
     run = Run(notebook, profile, computing, folder, whole_number("jobs", jobs), scheduler, str(force).lower() == "true")
     if computing:
         run.record = {"profile": profile, "python": platform.python_version(), "versions": versions()}

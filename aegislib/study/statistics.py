@@ -124,6 +124,12 @@ def _scores(table: Any) -> pd.DataFrame:
     return scores
 
 
+def _rounded(values: Any, sizes: Any) -> Any:
+    """To twelve digits of `sizes`, so that the rounding of floats breaks no tie."""
+    places = 11 - np.floor(np.log10(np.abs(np.asarray(sizes)).clip(1e-300, 1e300))).astype(int)
+    return values * 0 + np.vectorize(lambda value, digits: round(float(value), int(digits)))(values, places)
+
+
 def compare(
     table: Any, *, higher_is_better: bool, control: Any = None, alpha: float = 0.05, seed: int = 0
 ) -> Comparison:
@@ -135,7 +141,12 @@ def compare(
     """
     from scikit_posthocs import posthoc_nemenyi_friedman
 
-    scores, alpha = _scores(table) * (1 if higher_is_better else -1), number_between("alpha", alpha, 1e-9, 0.5)
+    if not isinstance(higher_is_better, bool | np.bool_):
+        raise InputError(f"higher_is_better must be True or False, not {higher_is_better!r}")
+    scores, alpha = (
+        _scores(table).pipe(lambda each: _rounded(each, each)) * (1 if higher_is_better else -1),
+        number_between("alpha", alpha, 1e-9, 0.5),
+    )
     blocks, methods = scores.shape
     if control is not None and control not in scores:
         raise InputError(f"the control {control!r} is not a column of the table")
@@ -154,7 +165,7 @@ def compare(
             "low": low,
             "high": high,
             **effects,
-            "p": wilcoxon_p(ours - theirs),
+            "p": wilcoxon_p(_rounded(ours - theirs, np.maximum(abs(ours), abs(theirs)))),
         }
 
     pairwise = pd.DataFrame([tested(*pair) for pair in pairs])

@@ -92,6 +92,8 @@ def column_bounds(flow: Columns, budget: Budget, meter: Meter, clock: Clock) -> 
         bounds[f"{side}_length_max"] = Interval((flow[f"{side}_length_max"] / factor).floor(), high)
         if budget.pad or appended or factor > 1:
             bounds |= _up_to(flow, high, f"{side}_length_min", f"{side}_length_std")
+    if factor == 1:
+        bounds |= _with_every_packet_kept(flow, bounds, budget.pad, protocol == TCP)
     # Packets left out join two gaps. New ones from the receiver take at most a round trip off the longest.
     longest = quickest(flow["iat_max"]) - ROUND_TRIP * any_of(more_replies + tcp * (budget.pad > 0))
     mean_gap = bounds["duration"].low / (packet_count(bounds).high - 1).clamp(min=1)
@@ -102,6 +104,18 @@ def column_bounds(flow: Columns, budget: Budget, meter: Meter, clock: Clock) -> 
     if budget.delay or budget.pad or appended or factor > 1:
         bounds |= _up_to(flow, bounds["iat_max"].high, "iat_std")
     return bounds
+
+
+def _with_every_packet_kept(flow: Columns, bounds: Columns, pad: int, is_tcp: Tensor) -> dict[str, Interval]:
+    """Under `add`, the smallest packet sent can only be padded, and a TCP reply only gains packets."""
+    sent, least, spread = (bounds[name] for name in ("fwd_length_min", "bwd_length_min", "bwd_length_std"))
+    stays = is_tcp & (flow["bwd_packets"] > 0)
+    kept = ((flow["bwd_packets"] - 1).relu() / (bounds["bwd_packets"].high - 1).clamp(min=1)).sqrt() * (1 - 1e-6)
+    return {
+        "fwd_length_min": Interval(sent.low, (flow["fwd_length_min"] + pad).minimum(sent.high)),
+        "bwd_length_min": Interval(least.low, flow["bwd_length_min"].where(stays, least.high)),
+        "bwd_length_std": Interval(spread.low.maximum(flow["bwd_length_std"] * kept * stays), spread.high),
+    }
 
 
 def _up_to(flow: Columns, largest: Tensor, *names: str) -> dict[str, Interval]:

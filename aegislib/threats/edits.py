@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aegislib.errors import InputError
 from aegislib.flows.features import Columns
-from aegislib.flows.schema import LARGEST, Schema, stacked
+from aegislib.flows.schema import LARGEST, Schema
 from aegislib.threats.budget import MOST, Budget, Clock
 from aegislib.threats.edit_bounds import column_bounds
 from aegislib.threats.intervals import Interval
@@ -91,7 +91,7 @@ class Edits:
         return self
 
     def apply(self, rows: Tensor, moves: Tensor) -> Tensor:
-        return stacked(self.schema.derive(self.columns_after(rows, moves)).values())
+        return self.schema.stacked(self.schema.derive(self.columns_after(rows, moves)).values())
 
     def bounds(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         columns = column_bounds(self.schema.named(rows), self.budget, self.schema.meter, self.clock)
@@ -99,11 +99,11 @@ class Edits:
             count = columns[name].low
             columns[name] = Interval((count / self.budget.slowdown).ceil(), count + LARGEST)
         features = self.schema.derive(columns).values()
-        return stacked(each.low for each in features), stacked(each.high for each in features)
+        return self.schema.stacked(f.low for f in features), self.schema.stacked(f.high for f in features)
 
     def splits(self, rows: Tensor) -> dict[int, Tensor]:
         pieces = {count: one_piece(self.schema.named(rows), count, self.schema.meter, self.clock) for count in PIECES}
-        return {count: stacked(self.schema.derive(piece).values()) for count, piece in pieces.items()}
+        return {count: self.schema.stacked(self.schema.derive(piece).values()) for count, piece in pieces.items()}
 
     def attackers(self) -> dict[str, Self]:
         return {"add": self.with_budget(reshape=1)} | ({"reshape": self} if self.budget.reshape > 1 else {})

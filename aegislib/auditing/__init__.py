@@ -1,0 +1,1 @@
+"""Judging a model that a user already runs, as it is deployed."""
