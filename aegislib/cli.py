@@ -25,27 +25,27 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--max-fpr": {
         "type": float,
         "metavar": "RATE",
-        "help": "the cap on the false-positive rate (default: 0.01, or the policy's)",
+        "help": "the cap on the false-positive rate (default: 0.01, or a saved policy's)",
     },
     "--pad": {
         "type": int,
         "metavar": "BYTES",
-        "help": "padding that a sender may add to each packet (default: 250, or the policy's)",
+        "help": "padding that a sender may add to each packet (default: 250, or a saved policy's)",
     },
     "--packets": {
         "type": int,
         "metavar": "N",
-        "help": "packets that a sender may append (default: 10, or the policy's)",
+        "help": "packets that a sender may append (default: 10, or a saved policy's)",
     },
     "--delay": {
         "type": float,
         "metavar": "SECONDS",
-        "help": "delay that a sender may add (default: 5, or the policy's)",
+        "help": "delay that a sender may add (default: 5, or a saved policy's)",
     },
     "--reshape": {
         "type": float,
         "metavar": "FACTOR",
-        "help": "how far a sender may resize its flow and its reply; 1 only adds (default: 1.25, or the policy's)",
+        "help": "how far a sender may resize its flow and its reply; 1 only adds (default: 1.25, or a saved policy's)",
     },
     "--max-clean-drop": {
         "type": float,

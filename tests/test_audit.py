@@ -253,13 +253,15 @@ def test_a_model_that_cannot_be_judged_is_refused(zeek, tmp_path):
         assert figures(metrics)[:2] == pytest.approx(own_rates(forest.predict(later[NUMBERS]) != way_out, later))
     (tmp_path / "model.pkl").write_bytes(b"\x80\x04")
     for model, message in (
-        (lambda table: noise.random(len(table)), "does not separate"),
+        (lambda table: noise.random(len(table)), "two answers for the same flow"),
+        (lambda table: table["orig_ip_bytes"].rank(pct=True), "two answers for the same flow"),
+        (lambda table: table["id.orig_p"] % 2 == 0, "does not separate"),
         (lambda table: table["orig_ip_bytes"], "--threshold"),
         (lambda table: table["absent"], "cannot score these flows: KeyError"),
         (ensemble.RandomForestClassifier(2).fit(earlier[NUMBERS[:3]].to_numpy(), ~is_benign), "--inputs"),
         (
             ensemble.RandomForestClassifier(2).fit(earlier[NUMBERS].add_prefix("log "), ~is_benign),
-            "which the flows lack",
+            "some of their files, lack",
         ),
         (tmp_path / "model.pkl", "is a pickle"),
     ):
@@ -283,3 +285,27 @@ def test_the_command_reports_sizes_and_no_row(zeek, tmp_path, capsys, monkeypatc
     words = next(row["cheapest"] for row in metrics["cheapest_edits"] if row["cheapest"])
     assert words in page and words in said and "&lt;b&gt;Flood" in page and "certified_recall" in metrics["tuned"]
     assert not re.search(r"\d+\.\d+\.\d+\.\d+", page + json.dumps(metrics))
+
+
+def test_files_that_spell_their_columns_differently_are_read_alike(as_written, tmp_path):
+    table = as_written.assign(**{"Src IP": np.arange(len(as_written)) % 7})
+    columns, is_attack = ["Flow Duration", "Fwd Packet Length Mean", "Flow Bytes/s"], table["Label"] != "BENIGN"
+    model = xgboost.XGBClassifier(n_estimators=10).fit(table[columns], is_attack)
+    table[:1500].to_csv(tmp_path / "a.csv", index=False)
+    table[1500:].rename(columns=lambda name: f" {name.upper()}").to_csv(tmp_path / "b.csv", index=False)
+    expected = own_rates(model.predict(table[columns]), table.rename(columns={"Label": "label"}))
+    for flows in (tmp_path, table):
+        assert figures(aegislib.audit(model, flows, **QUICK))[:2] == pytest.approx(expected)
+    with pytest.raises(InputError, match="outside the model's scores"):
+        aegislib.audit(model, table, threshold=50, **QUICK)
+
+
+@pytest.mark.parametrize(
+    "library", [xgboost.XGBClassifier(enable_categorical=True), lightgbm.LGBMClassifier(verbose=-1)]
+)
+def test_text_columns_become_a_boosters_categories(zeek, library):
+    columns, typed = ["proto", *NUMBERS], [each.astype({"proto": "category"}) for each in zeek]
+    model = fitted(library.set_params(n_estimators=10), typed, columns)
+    expected = own_rates(model.predict(typed[1][columns]), zeek[1])
+    for form in (model, getattr(model, "booster_", None) or model.get_booster()):
+        assert figures(aegislib.audit(form, zeek[1], **QUICK))[:2] == pytest.approx(expected)

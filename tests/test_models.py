@@ -204,3 +204,26 @@ def test_a_data_folder_may_be_named_by_a_number(tmp_path, monkeypatch):
         "force": False,
     }
     assert open_run("01_data", given).out.name == "2018" and aegislib.catalog.data_root().name == "2017"
+
+
+def test_a_class_that_is_masked_out_does_not_stop_the_attack(x):
+    masked = {
+        value: Network(after=lambda z, v=value: z.masked_fill(torch.arange(20) == 3, v)) for value in (-1e9, -np.inf)
+    }
+    y = labels_of(masked[-1e9], x)
+    found = [
+        margin(model(aegislib.pgd(model, x, y, eps=EPS, restarts=20, steps=5)), y).mean() for model in masked.values()
+    ]
+    assert found[1] > 0.95 * found[0] > 0
+    assert aegislib.tune_thresholds(masked[-np.inf], x, y, eps=EPS, evaluations=200).untuned_robust_accuracy < 0.1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_frozen_squeezing_and_fixed_batch_models(x):
+    y = labels_of(Network(), x)
+    frozen = torch.jit.freeze(torch.jit.trace(Network().eval(), x))
+    for model in (frozen, Network(before=lambda x: x.reshape(48, 3, 12, 12))):
+        assert (margin(model(aegislib.pgd(model, x, y, eps=EPS)), y) > 0).float().mean() > 0.9
+    assert aegislib.pgd(Network(after=torch.squeeze), x[:1], y[:1], eps=EPS).equal(
+        aegislib.pgd(Network(), x[:1], y[:1], eps=EPS)
+    )

@@ -182,7 +182,7 @@ def test_the_core_imports_without_jupyter_or_the_peers():
 
 
 def test_each_package_imports_only_from_those_above_it():
-    order = ["search", "images", "flows", "threats", "detectors", "policy", "game", "study"]
+    order = ["search", "images", "flows", "threats", "detectors", "policy", "auditing", "game", "study"]
     for place, package in enumerate(order):
         source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "aegislib" / package).glob("*.py"))
         assert source and not set(re.findall(r"from aegislib\.(\w+)", source)) & set(order[place + 1 :]), package

@@ -91,8 +91,8 @@ def prepare_audit(
     if len(set(data.is_attack)) < 2:
         raise InputError("an audit needs both attacks and benign flows: check --benign and --ignore")
 
-    source = next(each for each in given if each and each.tables).tables[0]
-    read = inputs_of(model, None if names is None else list(map(str, names)), table, schema, source)
+    sources = [source for each in given if each for source in each.tables]
+    read = inputs_of(model, None if names is None else list(map(str, names)), table, schema, sources)
     read = replace(read, table=read.table.take(data.about["place"]).reset_index(drop=True))
     decision = decision_of(model, read.table, threshold, benign_class, benign)
     separation = require_separation(decision.margins(read.table), data.is_attack, read.guessed)

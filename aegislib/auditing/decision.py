@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import logit, softmax
 from scipy.stats import mannwhitneyu
 
-from aegislib.auditing.models import Model, first_line
+from aegislib.auditing.models import TORCH, Model, first_line
 from aegislib.auditing.tree_sum import TreeSum
 from aegislib.errors import InputError
 from aegislib.flows.labels import benign_classes
@@ -34,6 +34,9 @@ def _outputs(model: Model, table: pd.DataFrame) -> np.ndarray:
     found = _called(model.outputs, table).reshape(len(table), -1)
     if model.classes and found.dtype.kind not in "fb" and found.shape[1] == 1:
         found = found == np.array(model.classes)
+    elif found.dtype.kind in "OU" and found.shape[1] == 1:  # the names of classes
+        codes, names = pd.factorize(found[:, 0])
+        found = ~np.isin(codes, benign_classes(names, None))[:, None]
     if found.dtype.kind not in "biuf" or np.isnan(found).any():
         raise InputError("the model must give numbers, higher for attacks, and gave text or NaN")
     return found.astype(float)
@@ -103,6 +106,8 @@ def _benign_place(model: Model, outputs: int, benign_class: Any, pattern: str | 
         places = benign_classes(classes, pattern if model.classes else None)
     if len(places) != 1:
         listed = ", ".join(map(repr, classes[:20]))
+        if benign_class is not None:
+            raise InputError(f"the benign class must be one of the model's own ({listed}), not {benign_class!r}")
         raise InputError(
             f"it is unclear which of the model's classes ({listed}) is benign: name it with --benign-class"
         )
@@ -114,11 +119,17 @@ def decision_of(
 ) -> Decision:
     """table: its inputs for all the flows. pattern: that of the flows' benign labels."""
     outputs = _outputs(model, table)
+    some = np.random.default_rng(0).choice(len(table), min(len(table) // 3 + 1, 200), replace=False)
+    if not np.allclose(_outputs(model, table.take(some).reset_index(drop=True)), outputs[some], rtol=1e-3, atol=1e-4):
+        raise InputError(
+            "the model gave two answers for the same flow, so it is random or depends on the other rows of its batch: "
+            "give a function that scores each flow alone, and the same way each time"
+        )
     benign = _benign_place(model, outputs.shape[1], benign_class, pattern)
     chances = bool(((outputs >= 0) & (outputs <= 1)).all())
     own = model.threshold if threshold is None else threshold
     if outputs.shape[1] == 1 and own is None:
-        if not chances and model.kind != "a torch module":
+        if not chances and model.kind != TORCH:
             raise InputError(
                 "the model's scores are not from 0 to 1, so give the one above which it alerts: --threshold"
             )
@@ -126,6 +137,12 @@ def decision_of(
     elif outputs.shape[1] > 1 and threshold is None and own is not None:
         own = None if not chances else 1 - own if benign else own  # an estimator's own is on its second class
     decision = Decision(model, benign, own, logits=not (chances and np.allclose(outputs.sum(1), 1, atol=1e-3)))
+    if threshold is not None and len(set((margins := decision.margins(table)) > 0)) == 1:
+        scores = (-margins if outputs.shape[1] == 1 and benign else margins) + threshold
+        raise InputError(
+            f"the threshold {threshold:g} lies outside the model's scores, which run from {scores.min():.4g} to "
+            f"{scores.max():.4g} on these flows: give one on that scale"
+        )
     if threshold is None and model.verdicts and (decision.alerts(table) != (decision.margins(table) > 0)).any():
         return Decision(model, benign, own, decision.logits, obeys=True)
     return decision
@@ -138,7 +155,7 @@ def require_separation(margins: np.ndarray, is_attack: np.ndarray, guessed_input
     if test.pvalue < 0.01 and separation < 1 - LEAST_SEPARATION:
         raise InputError(
             f"the model scores attacks lower than benign flows (AUC {separation:.2f}), so its classes may be the other "
-            "way round: if so, give --benign-class 1"
+            "way round: name the benign one with --benign-class, which is 1 if it has two"
         )
     at_chance = guessed_inputs and (margins[is_attack] > 0).mean() <= (margins[~is_attack] > 0).mean() + 0.01
     if not test.pvalue < 0.01 or separation < LEAST_SEPARATION or at_chance:

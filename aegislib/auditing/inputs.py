@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from aegislib.auditing.models import Model
+from aegislib.auditing.models import TORCH, Model
 from aegislib.errors import InputError
 from aegislib.flows import parsing
 from aegislib.flows.formats import IDENTIFIERS, LABELS, Layout, key
@@ -60,34 +60,31 @@ def _by_width(width: int | None, own: pd.DataFrame, names: dict[str, str], featu
 
 
 def inputs_of(
-    model: Model, given: list[str] | None, flows: pd.DataFrame, schema: Schema, source: tuple[Table, Layout]
+    model: Model, given: list[str] | None, flows: pd.DataFrame, schema: Schema, sources: list[tuple[Table, Layout]]
 ) -> Inputs:
-    """flows: canonical, with their columns as written too. source: the first input, for how its header was read."""
-    (table, layout), flows = source, flows.reset_index(drop=True)
-    fields = {table.header[place]: (name, scale) for name, (place, scale) in layout.fields.items()}
+    """flows: canonical, with their columns as written too. The first source spells them, and all must have each."""
+    (table, layout), flows = sources[0], flows.reset_index(drop=True)
+    if any(other.canonical != layout.canonical for _, other in sources):
+        raise InputError("some inputs have the meter's own columns and some are from `read_flows`: give one kind")
+    shared = (name for name in layout.fields if all(name in other.fields for _, other in sources))
+    fields = {table.header[layout.fields[name][0]]: (name, layout.fields[name][1]) for name in shared}
     labels = [name for name, (ours, _) in fields.items() if ours in LABELS]
-    own = pd.DataFrame({name: flows[WRITTEN + name] for name in fields if name not in (*labels, "source", "meter")})
+    names = {name: ours for name, (ours, _) in fields.items() if ours not in (*LABELS, "source", "meter")}
+    own = pd.DataFrame({name: flows[WRITTEN + ours] for name, ours in names.items()})
     own = own.apply(_typed) if table.name else own
-    names = {name: fields[name][0] for name in own}
 
     wanted = given or model.inputs
     guessed = wanted is None and (model.width is not None or model.numbers_only)
     if guessed:
         wanted = _by_width(model.width, own, names, schema.feature_names)
-    elif (
-        given
-        and model.width is not None
-        and not model.inputs
-        and model.kind != "a torch module"
-        and len(given) != model.width
-    ):
+    elif given and model.width is not None and not model.inputs and model.kind != TORCH and len(given) != model.width:
         raise InputError(f"the model reads {model.width} columns, and --inputs names {len(given)}")
     wanted = list(own) if wanted is None else wanted
     if leak := next((name for name in wanted if name in labels), None):
         raise InputError(f"the model reads {leak!r}, which holds the labels, so it cannot be judged by them")
 
     found = [_found(name, own.columns) for name in wanted]
-    is_ours = set(wanted) <= set(schema.feature_names) | set(flows)
+    is_ours = set(wanted) <= set(schema.feature_names) | set(names.values())
     if is_ours and (None in found or wanted == schema.feature_names):  # fitted on `flow_features` or `read_flows`
         features = pd.DataFrame(schema.features(repaired_rows(flows, schema)[0]).numpy(), columns=schema.feature_names)
         ours = features if set(wanted) <= set(features) else flows.combine_first(features)
@@ -100,8 +97,9 @@ def inputs_of(
         )
     if None in found:
         raise InputError(
-            f"the model reads {wanted[found.index(None)]!r}, which the flows lack. If you compute it, give a function "
-            "from the meter's columns to scores, so that it is computed for edited flows too"
+            f"the model reads {wanted[found.index(None)]!r}, which the flows, or some of their files, lack. "
+            "If you compute it, give a function from the meter's columns to scores, "
+            "so that it is computed for edited flows too"
         )
     columns = [name for name in found if name is not None]
     return Inputs(

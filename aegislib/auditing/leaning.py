@@ -11,7 +11,11 @@ from aegislib.flows.formats import columns_of
 
 LEAST_MOVED = 0.05  # of caught flows whose margin must change, for an input to be listed
 # Why an input kept its value, by how the reason in `columns.tsv` starts. The first is the one that flatters most.
-STALE, FREE, OTHER = "edits change it, but we cannot recompute it", "the sender sets it for free", "no edit changes it"
+STALE, FREE, OTHER = (
+    "edits change it, but we cannot recompute it",
+    "the sender sets it for free",
+    "our edits leave it alone",
+)
 UNKNOWN = "we do not know this column, so edits may change it"
 WHY = {
     "edits change": STALE,
@@ -19,6 +23,7 @@ WHY = {
     "it mirrors": STALE,
     "this meter's other": STALE,
     "follows": STALE,
+    "an identifier": "an identifier, which may give the label away",
 }
 
 

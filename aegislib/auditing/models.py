@@ -20,6 +20,7 @@ from aegislib.errors import InputError
 from aegislib.images.models import evaluating, logits_in
 
 ONNX_TYPES = {"tensor(float)": np.float32, "tensor(double)": np.float64, "tensor(int64)": np.int64}
+TORCH = "torch module"
 PICKLES = (".pkl", ".pickle", ".joblib", ".pt", ".pth", ".sav")
 
 
@@ -56,16 +57,21 @@ def _named(names: Any) -> list[str] | None:
     return names if not all(re.fullmatch(r"(f|Column_)?\d+", name) for name in names) else None
 
 
-def _xgboost(booster: Any, missing: float = np.nan) -> Model:
-    library, names = _library("xgboost", "xgboost"), booster.feature_names
+def _with_categories(table: pd.DataFrame) -> pd.DataFrame:
+    """Both boosting libraries take text only as categories, and match those by name to the ones that they know."""
+    return table.astype({name: "category" for name, kind in table.dtypes.items() if kind.kind == "O"})
+
+
+def _xgboost(booster: Any) -> Model:
+    names = booster.feature_names
     softmax = json.loads(booster.save_config())["learner"]["objective"]["name"] == "multi:softmax"
 
     def outputs(table: pd.DataFrame) -> Any:
         table = table.set_axis(names or range(table.shape[1]), axis=1)
-        matrix = library.DMatrix(table, missing=missing, enable_categorical=True)
-        return booster.predict(matrix, output_margin=softmax, validate_features=False)
+        table = _with_categories(table) if hasattr(booster, "get_categories") else table  # older ones go by position
+        return booster.inplace_predict(table, predict_type="margin" if softmax else "value", validate_features=False)
 
-    return Model("an XGBoost booster", outputs, _named(names), booster.num_features(), forest=from_xgboost(booster))
+    return Model("XGBoost booster", outputs, _named(names), booster.num_features(), forest=from_xgboost(booster))
 
 
 def _as_fitted(booster: Any) -> Any:
@@ -76,7 +82,11 @@ def _as_fitted(booster: Any) -> Any:
 
 def _lightgbm(booster: Any) -> Model:
     names = _named(booster.feature_name())
-    return Model("a LightGBM booster", booster.predict, names, booster.num_feature(), forest=from_lightgbm(booster))
+
+    def outputs(table: pd.DataFrame) -> Any:
+        return booster.predict(_with_categories(table))
+
+    return Model("LightGBM booster", outputs, names, booster.num_feature(), forest=from_lightgbm(booster))
 
 
 def _forest_of(estimator: Any) -> Forest | None:
@@ -93,16 +103,18 @@ def _forest_of(estimator: Any) -> Forest | None:
 
 def _estimator(estimator: Any) -> Model:
     names = getattr(estimator, "feature_names_in_", None)
+    by_name = hasattr(estimator, "classes_") and hasattr(getattr(estimator, "get_booster", list)(), "get_categories")
 
     def calling(method: str, sign: int | None = None) -> Callable[[pd.DataFrame], Any]:
         def call(table: pd.DataFrame) -> Any:
+            table = _with_categories(table) if hasattr(estimator, "booster_") or by_name else table
             found = getattr(estimator, method)(table.to_numpy() if names is None else table.set_axis(names, axis=1))
             return found if sign is None else sign * found
 
         return call
 
     width = getattr(estimator, "n_features_in_", None)
-    model = Model(f"a {type(estimator).__name__}", calling("predict"), _named(names), width)
+    model = Model(type(estimator).__name__, calling("predict"), _named(names), width)
     if hasattr(estimator, "__sklearn_tags__") and estimator.__sklearn_tags__().estimator_type == "outlier_detector":
         return replace(model, outputs=calling("decision_function", -1), threshold=0.0)
     if not hasattr(estimator, "classes_"):
@@ -134,7 +146,7 @@ def _module(module: torch.nn.Module) -> Model:
             return logits_in(module(torch.tensor(table.to_numpy(float)).to(like))).double().cpu().numpy()
 
     width = next((each.in_features for each in module.modules() if isinstance(each, torch.nn.Linear)), None)
-    return Model("a torch module", outputs, width=width, numbers_only=True)
+    return Model(TORCH, outputs, width=width, numbers_only=True)
 
 
 def _onnx(path: Path) -> Model:
@@ -148,7 +160,16 @@ def _onnx(path: Path) -> Model:
     if len(scores) > 1:
         raise InputError(f"it is unclear which of the outputs {', '.join(scores)} is the score: export only that one")
 
+    size = given[0].shape[0] if given[0].shape and isinstance(given[0].shape[0], int) else 0
+
     def outputs(table: pd.DataFrame) -> Any:
+        if not size:
+            return at_once(table)
+        starts = range(0, len(table), size)  # it was exported for batches of one size
+        batches = (table.take(np.arange(start, start + size) % len(table)) for start in starts)
+        return np.concatenate([at_once(batch) for batch in batches])[: len(table)]
+
+    def at_once(table: pd.DataFrame) -> Any:
         parts = [table.iloc[:, [k]] for k in range(len(given))] if by_column else [table]
         arrays = (part.to_numpy(ONNX_TYPES.get(each.type, object)) for each, part in zip(given, parts, strict=True))
         feed = {each.name: a if len(each.shape) > 1 else a[:, 0] for each, a in zip(given, arrays, strict=True)}
@@ -161,7 +182,7 @@ def _onnx(path: Path) -> Model:
         classes = sorted(classes)
     names = [each.name for each in given] if by_column else None
     width = given[0].shape[-1] if isinstance(given[0].shape[-1], int) else None
-    return Model("an ONNX model", outputs, names, width, classes, forest=from_onnx(stored.graph), numbers_only=True)
+    return Model("ONNX model", outputs, names, width, classes, forest=from_onnx(stored.graph), numbers_only=True)
 
 
 def _from_file(path: Path) -> Model:
@@ -220,5 +241,5 @@ def model_of(model: Any) -> Model:
         return _estimator(model)
     if callable(model):
         owner = getattr(model, "__self__", None)  # such as forest.predict_proba
-        return Model("a function", model, _named(getattr(owner, "feature_names_in_", None)))
-    raise InputError(f"a {type(model).__name__} is not an estimator, a booster, a torch module or a function")
+        return Model("function", model, _named(getattr(owner, "feature_names_in_", None)))
+    raise InputError(f"{type(model).__name__} is not an estimator, a booster, a torch module, a function or a path")

@@ -28,7 +28,7 @@ def audit_page(metrics: dict[str, Any]) -> str:
 def audit_text(metrics: dict[str, Any]) -> str:
     verdict, model, tuned, edits = metrics["verdict"], metrics["model"], metrics["tuned"], _edits(metrics)
     lines = [f"Verdict: {verdict['result'].upper()}", *(f"  - {reason}" for reason in verdict["reasons"]), ""]
-    lines.append(f"The model is {model['kind']}, and {model['decision']}.")
+    lines.append(f"The model ({model['kind']}) is judged as deployed: {model['decision']}.")
     if model["inputs_guessed"]:
         lines.append(f"It does not name its columns, so it was given these, in order: {', '.join(model['inputs'])}")
     lines.append(
@@ -40,9 +40,10 @@ def audit_text(metrics: dict[str, Any]) -> str:
         proved = percent(stage["certified_recall"]) if model["proofs"] else "no proof"
         lines.append(f"  {name:<10}{percent(stage['worst_case_recall']):>14}{proved:>14}")
     lines.append("The cheapest edit that gets half of a family's caught flows past it:")
-    lines += [
-        f"  {row['family'][:40]!r}: {_cheapest(row, edits.get(row['family']))}" for row in metrics["families"][:20]
-    ]
+    by_edit: dict[str, list[str]] = {}
+    for row in metrics["families"][:20]:
+        by_edit.setdefault(_cheapest(row, edits.get(row["family"])), []).append(repr(row["family"][:40]))
+    lines += [f"  {words}: {', '.join(names)}" for words, names in by_edit.items()]
     if leans := [row["column"] for row in metrics["leans_on"]["inputs"]]:
         more = f" and {len(leans) - LISTED_COLUMNS} more" * (len(leans) > LISTED_COLUMNS)
         lines.append(

@@ -75,7 +75,7 @@ def _canonical(raw: Raw, layout: Layout, table: Table, plan: Plan) -> Batch:
     meter, as_written = layout.meter, not layout.canonical
     columns = {name: raw.columns[layout.fields[name][0]] for name in plan.names}
     if plan.written:
-        columns |= {WRITTEN + table.header[place]: column for place, column in raw.columns.items()}
+        columns |= {WRITTEN + name: column for name, column in columns.items()}
     if as_written and meter.gives_end and "duration" in columns:
         started, ended = (parsing.times(columns[name]) for name in ("timestamp", "duration"))
         columns["duration"] = (ended - started) / pd.Timedelta("1us")

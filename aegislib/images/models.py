@@ -24,7 +24,7 @@ def evaluating(model: Any) -> Iterator[None]:
 
     def switch_off(module: nn.Module, *_: Any) -> None:
         if module not in modes and threading.get_ident() == thread:
-            for each in module.modules():
+            for each in (each for each in module.modules() if hasattr(each, "training")):  # a frozen one has none
                 modes.setdefault(each, each.training)
                 each.training = False
 

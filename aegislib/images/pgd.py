@@ -79,8 +79,8 @@ def ascend(
                 output = model(probe)
             logits = output.detach().to(rivals)
             if k >= rough:
-                loss = (logits + rivals).logsumexp(1) - (logits * truth).sum(1)
-                better = ~(loss <= best_loss) & ~best_loss.isnan()  # NaN logits are the worst outcome
+                loss = (logits + rivals).logsumexp(1) - logits.gather(1, y[:, None])[:, 0]
+                better = (~(loss <= best_loss) & ~best_loss.isnan()) | (k == rough)  # NaN logits are the worst outcome
                 best, best_loss = torch.where(better.view(per_row), point, best), torch.where(better, loss, best_loss)
                 best_logits = torch.where(better[:, None], logits, best_logits)
             if size is None:

@@ -1,5 +1,6 @@
 """A caller's model and inputs, checked and made ready to attack."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -39,25 +40,39 @@ class Target:
         self.model, self._copies = model, True
         weights = model.parameters() if isinstance(model, nn.Module) else []
         own = next((weight.dtype for weight in weights if weight.is_floating_point()), torch.get_default_dtype())
-        probe = x[:PROBED_ROWS]
         with torch.no_grad():
-            try:
-                self._dtype, first = x.dtype, logits_in(model(probe.clone()))
-            except RuntimeError:
-                if own == x.dtype:
-                    raise
-                self._dtype, first = own, logits_in(model(probe.to(own, copy=True)))
+            first = self._first_answer(x, own)
+            probe = x[: self._size or PROBED_ROWS]
             given = probe.to(self._dtype, copy=True)
-            again = logits_in(model(given))
+            self._require_fixed(first, self._logits(given)[: len(first)])
             self._copies = given._version > 0 or not given.equal(probe.to(self._dtype))  # it writes to its input
-            self._require_fixed(first, again)
             self.clean = torch.cat([self(x[batch]) for batch in batches(x)])
         self.clean = self.clean.to(torch.promote_types(self.clean.dtype, torch.float32))
         if y.min() < 0 or y.max() >= self.clean.shape[1]:
             raise InputError(f"y must hold classes from 0 to {self.clean.shape[1] - 1}")
 
+    def _first_answer(self, x: Tensor, own: torch.dtype) -> Tensor:
+        """Find the precision that it takes, and whether it takes only batches the size of `x`."""
+        errors = []
+        for size, dtype in itertools.product((0, len(x)), dict.fromkeys((x.dtype, own))):
+            self._size, self._dtype = size, dtype
+            try:
+                self(x[:3])
+                return self(x[:PROBED_ROWS])
+            except RuntimeError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _logits(self, x: Tensor) -> Tensor:
+        logits = logits_in(self.model(x))
+        return logits[None] if len(x) == logits.ndim == 1 else logits  # it may squeeze a batch of one
+
     def __call__(self, x: Tensor) -> Tensor:
-        return logits_in(self.model(x.to(self._dtype, copy=self._copies)))
+        x = x.to(self._dtype, copy=self._copies)
+        if not self._size or len(x) == self._size:
+            return self._logits(x)
+        filled = (torch.arange(start, start + self._size) % len(x) for start in range(0, len(x), self._size))
+        return torch.cat([self._logits(x[rows]) for rows in filled])[: len(x)]
 
     @staticmethod
     def _require_fixed(first: Tensor, again: Tensor) -> None:

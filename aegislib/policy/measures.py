@@ -113,7 +113,7 @@ def recalls(
         ],
     }
     if "src_ip" in flows.about and (known := flows.about["src_ip"].notna()).any():
-        hosts = table.iloc[place[known]].groupby(flows.about["src_ip"][known].array).mean()
+        hosts = table.iloc[place[known]].groupby(flows.about["src_ip"][known].to_numpy()).mean()
         figures["hosts"] = hosts.mean().to_dict() | {"hosts": len(hosts)}
     if budgets and threat.schema.counts:
         figures["slowdown"] = _slowdowns(detector, threat, attacks, effort.lighter, seed)

@@ -112,7 +112,7 @@ def beside_torchattacks(steps: int = 10) -> pd.DataFrame:
 
     photographs = torch.tensor(np.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 255
     x = torch.cat([photographs[..., top : top + 224, left : left + 224] for top in (0, 200) for left in (0, 200, 400)])
-    models = {
+    models: dict[str, Callable[[str], Any]] = {
         "timm/resnet18.a1_in1k": lambda name: timm.create_model(f"hf_hub:{name}", pretrained=True),
         "google/vit-base-patch16-224": transformers.AutoModelForImageClassification.from_pretrained,
     }
