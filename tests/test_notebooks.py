@@ -158,10 +158,15 @@ def test_the_python_in_the_readme_and_the_docs_runs(tmp_path, monkeypatch):
         path.read_text(encoding="utf-8") for path in (*sorted((ROOT / "docs").glob("*.md")), ROOT / "README.md")
     )
     examples = re.findall(r"```python\n(.*?)```", pages, re.DOTALL)
-    names = {}
+    flows, names = aegislib.simulate_flows(2000), {}  # the files that the examples read
+    flows.to_csv("conn.csv", index=False)
+    Path("flows").mkdir()
+    flows.to_parquet("flows/part.parquet")
+    aegislib.tune(flows, thorough=False).save("policy")
     for example in examples:
         exec(example, names)
     assert 0 < names["policy"].metrics["certified_recall"] < 1 and names["alerts"]["alert"].any()
+    assert names["answers"].compute()["alert"].any() and names["metrics"]["clean_recall"] > 0.5
     assert names["result"].fun.max() < 1e-6
 
 
