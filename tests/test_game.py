@@ -172,13 +172,12 @@ def test_the_filter_passes_three_in_ten_and_anything_uncertain():
     ]
 
 
-def test_the_surrogate_forgets_and_matches_scikit_learn():
+def test_the_surrogate_forgets():
     x, surrogate = torch.rand(400, 4, generator=torch.Generator().manual_seed(0)), Surrogate(0, window=400, trees=10)
     surrogate.add(x, 9 + x[:, :2])
     surrogate.add(x, x[:, :2])
     surrogate.fit()
     mean, spread = surrogate.predict(x, 1)
-    np.testing.assert_allclose(mean, surrogate.forest.predict(x)[:, 1], rtol=1e-5)
     assert (mean - x[:, 1]).abs().mean() < 0.1 and (spread > 0).all()
 
 

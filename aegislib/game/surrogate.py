@@ -1,12 +1,12 @@
 """The random-forest surrogate of Eq. (4): one forest a run, from both strategies to both payoffs."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
-from sklearn.ensemble import RandomForestRegressor
 from torch import Tensor
+
+from aegislib.game.forest import Forest, fit_forest
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Surrogate:
     depth: int = 12
     leaf: int = 5
     seen: list[np.ndarray] = field(default_factory=list)
-    forest: Any = None
+    forest: Forest = field(init=False)
 
     def add(self, pairs: Tensor, payoffs: Tensor) -> None:
         """pairs: (k, 2 dim), red then blue. payoffs: (k, 2)."""
@@ -30,19 +30,12 @@ class Surrogate:
 
     def fit(self) -> None:
         self.seen = [np.concatenate(self.seen)[-self.window :]]
-        self.forest = RandomForestRegressor(
-            self.trees,
-            max_depth=self.depth,
-            min_samples_leaf=self.leaf,
-            max_features="sqrt",
-            n_jobs=torch.get_num_threads(),
-            random_state=self.seed,
-        ).fit(self.seen[0][:, :-2], self.seen[0][:, -2:])
+        pairs, payoffs = self.seen[0][:, :-2], self.seen[0][:, -2:]
+        self.forest = fit_forest(pairs, payoffs, trees=self.trees, depth=self.depth, leaf=self.leaf, seed=self.seed)
 
     def predict(self, pairs: Tensor, side: int) -> tuple[Tensor, Tensor]:
         """The mean and the spread across trees of one side's payoff, each (k,)."""
-        x = np.ascontiguousarray(pairs.float().cpu().numpy())
-        votes = np.stack([tree.tree_.predict(x)[:, side, 0] for tree in self.forest.estimators_])
+        votes = self.forest.votes(pairs.float().cpu().numpy())[..., side]
         return torch.tensor(votes.mean(0)).to(pairs), torch.tensor(votes.std(0)).to(pairs)
 
 
