@@ -21,6 +21,7 @@ _HOMES = {
     "tune": "policy.tuning",
     "evaluate": "policy.evaluation",
     "calibrate": "policy.calibration",
+    "CertifiedBoosting": "detectors.estimator",
     "audit": "auditing.audit",
     "load_policy": "policy.policy_file",
     "compare": "study.statistics",

@@ -24,8 +24,8 @@ import aegislib
 from aegislib import InputError
 from aegislib.auditing.decision import decision_of
 from aegislib.auditing.models import model_of
-from aegislib.auditing.tree_search import EVADED, PROVED
 from aegislib.cli import main
+from aegislib.detectors.tree_search import EVADED, PROVED
 from aegislib.study.reading_speed import as_zeek
 
 NUMBERS = ["duration", "orig_bytes", "resp_bytes", "orig_pkts", "orig_ip_bytes", "resp_pkts", "resp_ip_bytes"]

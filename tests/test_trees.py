@@ -7,7 +7,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassif
 
 from aegislib.detectors.boosting import Binned, bin_edges
 from aegislib.detectors.perceptron import train_perceptron
-from aegislib.detectors.trees import averaged, from_boosting, from_forest
+from aegislib.detectors.trees import averaged, from_forest
 from aegislib.flows.schema import repaired_rows, schema_of
 from aegislib.threats.attack import worst_moves
 from aegislib.threats.budget import Budget, Clock
@@ -49,7 +49,7 @@ def test_boosting_agrees_with_scikit_learn_on_and_beside_every_split(points):
         )
 
     boosting = HistGradientBoostingClassifier(max_iter=20).fit(binned(points[0]), points[1])
-    trees = from_boosting(boosting, np.arange(5), edges)
+    trees = Binned.points(points[0]).fit(points[1].numpy(), np.ones(len(points[1])), 0, max_iter=20)
     x = beside_every_split(trees, points[0])
     np.testing.assert_allclose(trees.probability(x), boosting.predict_proba(binned(x))[:, 1], atol=1e-5)
 

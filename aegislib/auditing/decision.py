@@ -10,7 +10,7 @@ from scipy.special import logit, softmax
 from scipy.stats import mannwhitneyu
 
 from aegislib.auditing.models import TORCH, Model, first_line
-from aegislib.auditing.tree_sum import TreeSum
+from aegislib.detectors.tree_sum import TreeSum
 from aegislib.errors import InputError
 from aegislib.flows.labels import benign_classes
 

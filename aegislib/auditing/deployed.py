@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from aegislib.auditing.decision import Decision
-from aegislib.auditing.tree_search import PROVED
-from aegislib.auditing.tree_sum import TOLERANCE, TreeSum
 from aegislib.auditing.written import WrittenSchema
+from aegislib.detectors.tree_search import PROVED
+from aegislib.detectors.tree_sum import TOLERANCE, TreeSum
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from aegislib.auditing.tree_sum import Tree
+from aegislib.detectors.tree_sum import Tree
 
 
 class Forest(NamedTuple):

@@ -12,7 +12,8 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
-from aegislib.detectors.trees import Trees, from_boosting
+from aegislib.detectors.credit import LEAF
+from aegislib.detectors.trees import Trees, packed
 
 MOST_EDGES = 254
 
@@ -42,8 +43,8 @@ class Binned:
     trends: np.ndarray
 
     @classmethod
-    def _of(cls, inputs: list[np.ndarray], features: np.ndarray, trends: np.ndarray) -> Self:
-        edges = [bin_edges(column) for column in inputs]
+    def of(cls, inputs: list[np.ndarray], features: np.ndarray, trends: np.ndarray, edges: Any = None) -> Self:
+        edges = [bin_edges(column) for column in inputs] if edges is None else edges
         bins = [np.searchsorted(cuts, column).astype(np.uint8) for cuts, column in zip(edges, inputs, strict=True)]
         return cls(np.stack(bins, 1), features, edges, trends)
 
@@ -51,21 +52,36 @@ class Binned:
     def points(cls, x: Tensor, features: Sequence[int] | None = None) -> Self:
         """For a plain booster. x: (n, features), of which it sees `features`, or all."""
         chosen = np.arange(x.shape[1]) if features is None else np.array(features)
-        return cls._of([x.numpy()[:, k] for k in chosen], chosen, 0 * chosen)
+        return cls.of([x.numpy()[:, k] for k in chosen], chosen, 0 * chosen)
 
     @classmethod
     def boxes(cls, low: Tensor, high: Tensor, features: Sequence[int]) -> Self:
         """For a certified booster. low, high: (n, features)."""
         inputs = [end.numpy()[:, k] for end in (low, high) for k in features]
-        return cls._of(inputs, np.tile(features, 2), np.repeat([1, -1], len(features)))
+        return cls.of(inputs, np.tile(features, 2), np.repeat([1, -1], len(features)))
 
-    def fit(self, is_attack: np.ndarray, weight: np.ndarray, seed: int, **settings: Any) -> Trees:
-        """Trees over real rows' features. Rows of no weight are left out. settings: the booster's."""
+    def grow(self, is_attack: np.ndarray, weight: np.ndarray, seed: int, **settings: Any) -> list[list[np.ndarray]]:
+        """Each tree's feature, threshold, left, right and value arrays, over real rows' features.
+
+        Rows of no weight are left out. settings: the booster's.
+        """
         from sklearn.ensemble import HistGradientBoostingClassifier
 
-        kept = weight > 0
+        kept, most_bins = weight > 0, max(2, 1 + max(map(len, self.edges)))  # every histogram is that long
         booster = HistGradientBoostingClassifier(
-            early_stopping=False, monotonic_cst=self.trends, random_state=seed, **settings
+            early_stopping=False, max_bins=most_bins, monotonic_cst=self.trends, random_state=seed, **settings
         )
         booster.fit(self.bins[kept], is_attack[kept], sample_weight=weight[kept])
-        return from_boosting(booster, self.features, self.edges)
+        edge = np.stack([np.pad(cuts, (0, 256 - len(cuts))) for cuts in self.edges])
+        trees = []
+        for k, (predictor,) in enumerate(booster._predictors):
+            nodes, tested = predictor.nodes, predictor.nodes["feature_idx"]
+            feature = np.where(nodes["is_leaf"], LEAF, self.features[tested])
+            value = nodes["value"] + (k == 0) * booster._baseline_prediction.item()
+            trees.append(
+                [feature, edge[tested, nodes["num_threshold"].astype(int)], nodes["left"], nodes["right"], value]
+            )
+        return trees
+
+    def fit(self, is_attack: np.ndarray, weight: np.ndarray, seed: int, **settings: Any) -> Trees:
+        return packed(self.grow(is_attack, weight, seed, **settings), logistic=True)

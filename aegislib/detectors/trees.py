@@ -256,23 +256,3 @@ def from_forest(forest: Any, columns: np.ndarray) -> Trees:
         share = tree.value[:, 0, 1] / len(forest.estimators_)
         trees.append((feature, tree.threshold, tree.children_left, tree.children_right, share))
     return packed(trees, logistic=False)
-
-
-def from_boosting(boosting: Any, columns: np.ndarray, edges: list[np.ndarray]) -> Trees:
-    """A HistGradientBoostingClassifier of two classes, fitted on the bin numbers of the features `columns`."""
-    edge = np.stack([np.pad(cuts, (0, 256 - len(cuts))) for cuts in edges])
-    trees = []
-    for k, (predictor,) in enumerate(boosting._predictors):
-        nodes = predictor.nodes
-        feature = np.where(nodes["is_leaf"], LEAF, columns[nodes["feature_idx"]])
-        value = nodes["value"] + (k == 0) * boosting._baseline_prediction.item()
-        trees.append(
-            (
-                feature,
-                edge[nodes["feature_idx"], nodes["num_threshold"].astype(int)],
-                nodes["left"],
-                nodes["right"],
-                value,
-            )
-        )
-    return packed(trees, logistic=True)

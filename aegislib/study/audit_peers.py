@@ -16,7 +16,7 @@ import torch
 from aegislib import catalog
 from aegislib.auditing.case import prepare_audit
 from aegislib.auditing.deployed import Deployed
-from aegislib.auditing.tree_search import EVADED, PROVED, UNDECIDED
+from aegislib.detectors.tree_search import EVADED, PROVED, UNDECIDED
 from aegislib.images.models import logits_in
 from aegislib.images.pgd import margin, pgd
 from aegislib.threats.attack import scores_of, worst_moves

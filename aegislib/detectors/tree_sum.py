@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from joblib import Parallel, delayed
 
-from aegislib.auditing.tree_search import PROVED, UNDECIDED, decide_boxes, sum_leaves
+from aegislib.detectors.tree_search import PROVED, UNDECIDED, decide_boxes, sum_leaves
 
 TOLERANCE = 1e-5  # a library adds its leaves in single precision, so sums this near zero are left to the model itself
 MOST_STEPS = 2_000  # of branch and bound, for one box
