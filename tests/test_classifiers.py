@@ -3,8 +3,10 @@ import torch
 
 from aegislib import InputError, load_classifier, pgd, tune_thresholds
 from aegislib.images.ball import Ball
-from aegislib.images.bounds import margin_bounds
-from aegislib.images.classifier import Thresholded, classifier_bytes, classifier_tensors
+from aegislib.images.bounds import CentreNorm, margin_bounds
+from aegislib.images.certificates import proved_margins
+from aegislib.images.certified_training import fold_norms, train_certified, with_norms
+from aegislib.images.classifier import Thresholded, classifier_bytes, classifier_tensors, contrast_network
 from aegislib.images.margins import MarginBank
 from aegislib.images.mnist import load_digits, read_idx
 from aegislib.images.pgd import accuracy, robust_accuracy
@@ -52,6 +54,28 @@ def test_a_saved_classifier_keeps_its_thresholds(network, digits, tmp_path):
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(InputError, match="cannot be read"):
         load_classifier(path)
+
+
+def test_a_contrast_network_is_proved_as_it_was_trained_and_saved(digits, tmp_path):
+    network = train_certified(digits.train, eps=0.1, widths=[8, 16, 64], epochs=6)
+    (path := tmp_path / "model.safetensors").write_bytes(classifier_bytes(classifier_tensors(network)))
+    model, (x, y) = load_classifier(path), digits.test.head(200)
+    torch.testing.assert_close(model(x), network(x))
+    bounds = proved_margins(model.network, x, y, 0.1)
+    assert (MarginBank(model, x, y, Ball(0.1)).fill(5).worst <= bounds + 1e-4).all()
+    assert (bounds.amax(1) < 0).sum() > 100
+
+
+def test_folding_the_norms_keeps_the_bounds(digits):
+    network, (x, y) = contrast_network([4, 6, 8, 16]), digits.test.head(50)
+    normed, box = with_norms(network, 0), Ball(0.05).around(x)
+    with torch.no_grad():
+        for norm in (layer for layer in normed if isinstance(layer, CentreNorm)):
+            norm.gain.copy_(torch.linspace(-1, 2, len(norm.gain)))
+        for _ in range(400):  # until the running statistics are this batch's
+            expected = margin_bounds(normed, *box, y)
+    fold_norms(normed)
+    torch.testing.assert_close(margin_bounds(network, *box, y), expected, atol=1e-3, rtol=1e-3)
 
 
 def test_answering_one_class_for_everything_never_ranks_first():

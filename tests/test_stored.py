@@ -84,3 +84,20 @@ def test_every_kind_of_member_of_format_1_gives_its_scores():
     scored = aegislib.load_policy(STORED / "format-1.safetensors").score(flows)
     np.testing.assert_allclose(scored["score"], flows["expected score"], atol=1e-6)
     assert scored["alert"].tolist() == flows["expected alert"].tolist()
+
+
+def test_a_classifier_of_format_1_gives_its_logits():
+    model = aegislib.load_classifier(STORED / "format-1-classifier.safetensors")
+    expected = [
+        -0.133102,
+        -0.048705,
+        -0.116001,
+        -0.609833,
+        -0.082062,
+        -0.517096,
+        -0.436717,
+        -1.015215,
+        -0.636688,
+        -0.665771,
+    ]
+    assert model(torch.linspace(0, 1, 784).view(1, 1, 28, 28))[0].tolist() == pytest.approx(expected, abs=1e-5)

@@ -52,8 +52,9 @@ class Perceptron(nn.Module):
         return self(x).sigmoid().float()
 
     def lowest(self, low: Tensor, high: Tensor) -> Tensor:
-        logit, _ = propagate(self.layers, self.scaled(low), self.scaled(high))
-        return (logit[:, 0] - ROUNDING_SLACK).sigmoid().float()
+        low, high = self.scaled(low), self.scaled(high)
+        centre, radius = propagate(self.layers, (low + high) / 2, (high - low) / 2)
+        return (centre[:, 0] - radius[:, 0] - ROUNDING_SLACK).sigmoid().float()
 
     def fit(self, x: Tensor, loss: Callable[[Tensor, Tensor], Tensor], *, epochs: int, seed: int) -> Self:
         """Standardise on `x`, train in float32, and freeze. loss: (the layers' outputs, their rows of x) -> loss."""
