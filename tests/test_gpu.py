@@ -58,6 +58,13 @@ def test_attack_bank_and_tuning(network, digits, cuda):
     assert there.thresholds.is_cuda and there.robust_accuracy == pytest.approx(here.robust_accuracy, abs=0.03)
 
 
+@pytest.mark.gpu
+def test_a_recurrent_network_is_attacked_through_cudnn():
+    cells, x = torch.nn.LSTM(8, 4, 2, dropout=0.5, batch_first=True).cuda().eval(), torch.rand(32, 6, 8).cuda()
+    y = cells(x)[0][:, -1].argmax(1)
+    assert not pgd(lambda v: cells(v)[0][:, -1], x, y, eps=0.1).equal(x)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_optimizers(method, cuda):
     bound = torch.full((5,), 10.0, device=cuda)

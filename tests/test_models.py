@@ -33,6 +33,17 @@ class Network(nn.Module):
         return self.after(self.last(self.middle(self.first(self.before(x))).tanh().flatten(1)))
 
 
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        with torch.random.fork_rng([]):
+            torch.manual_seed(0)
+            self.cells = nn.LSTM(12, 10, 2, dropout=0.5, batch_first=True)
+
+    def forward(self, x):
+        return self.cells(x.flatten(1, 2))[0].mean(1)
+
+
 GAINS = torch.linspace(-3, 3, 8 * 144)
 
 
@@ -122,6 +133,16 @@ def test_a_model_that_normalises_in_place_leaves_the_inputs_alone(x):
     assert aegislib.pgd(model, given, y, eps=EPS).equal(aegislib.pgd(same, x, y, eps=EPS))
     aegislib.tune_thresholds(model, given, y, eps=EPS, evaluations=200)
     assert given.equal(x)
+
+
+def test_a_recurrent_network_is_attacked_without_its_dropout_and_left_as_it_was(x):
+    model = Recurrent().eval()
+    y = labels_of(model, x)
+    ours, plain = (
+        margin(model(found), y).mean() for found in (aegislib.pgd(model, x, y, eps=EPS), plain_pgd(model, x, y))
+    )
+    clean = margin(model(x), y).mean()
+    assert ours - clean > 0.95 * (plain - clean) > 0 and not model.cells.training and model.cells.dropout == 0.5
 
 
 def test_a_function_over_a_module_in_training_mode_changes_nothing_and_a_random_one_is_refused(x):

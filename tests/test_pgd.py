@@ -9,10 +9,11 @@ from aegislib import InputError, pgd, tune_thresholds
 from aegislib.images.ball import Ball
 from aegislib.images.batching import CPU_VALUES, batches
 from aegislib.images.classifier import Thresholded, initialised
-from aegislib.images.convolutions import FastInputGradients
+from aegislib.images.fast_layers import FastInputGradients
 from aegislib.images.margins import MarginBank, share_safe
 from aegislib.images.per_candidate import PerCandidateLoss
 from aegislib.images.pgd import MaskedGradientError, accuracy, margin, robust_accuracy
+from aegislib.images.shortcuts import running
 
 
 def linear_case(classes, inputs=12, rows=60, dtype=torch.float32):
@@ -170,6 +171,63 @@ def test_fast_gradients_equal_autograds(dtype, tolerance):
             fast = layer(x).view(rows, -1)
         gradients = (torch.autograd.grad(z.sin().sum(), x)[0] for z in (fast, layer(x)))
         torch.testing.assert_close(*gradients, atol=tolerance, rtol=0)
+
+
+class Reused(nn.Module):
+    """A convolution whose output goes to a batch norm, and somewhere else too."""
+
+    def __init__(self, also):
+        super().__init__()
+        self.convolution, self.norm, self.also = nn.Conv2d(6, 6, 3, padding=1), nn.BatchNorm2d(6), also
+
+    def forward(self, x):
+        z = self.convolution(x)
+        return self.also(z, self.norm(z))
+
+
+class Attending(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.layer, self.options = nn.MultiheadAttention(8, 2, batch_first=True), options
+
+    def forward(self, x):
+        tokens = 2 * x.flatten(1, 2)
+        return self.layer(tokens, tokens, tokens, need_weights=False, **self.options)[0]
+
+
+LAYERS = {
+    "folded": lambda: nn.Sequential(nn.Conv2d(6, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU(inplace=True)),
+    "folded, bare": lambda: nn.Sequential(nn.Conv2d(6, 8, 1, 2, bias=False), nn.BatchNorm2d(8, 0.1, affine=False)),
+    "folded, sequence": lambda: nn.Sequential(nn.Flatten(2), nn.Conv1d(6, 6, 5, 2, 1, groups=6), nn.BatchNorm1d(6)),
+    "added": lambda: Reused(torch.add),
+    "joined": lambda: Reused(lambda z, normed: torch.cat([z, normed], 1)),
+    "measured": lambda: Reused(lambda z, normed: normed * z.shape[1]),
+    "depthwise": lambda: nn.Conv2d(6, 6, 3, 2, 1, groups=6),
+    "grouped": lambda: nn.Conv2d(6, 4, (4, 3), (3, 2), (2, 0), groups=2),
+    "pooled": lambda: nn.Sequential(nn.ReLU(), nn.MaxPool2d(2), nn.MaxPool2d(3, 1)),
+    "attention": Attending,
+    "masked attention": lambda: Attending(attn_mask=torch.ones(48, 48).triu(1) > 0),
+}
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("name", LAYERS)
+def test_fast_layers_give_autograds_outputs_and_gradients_on_every_pass(name, half):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        model, x = LAYERS[name](), torch.randn(5, 6, 8, 8).bfloat16().float().requires_grad_()
+        for norm in (each for each in model.modules() if isinstance(each, nn.BatchNorm1d | nn.BatchNorm2d)):
+            for values in norm.state_dict().values():
+                values.copy_(0.5 + torch.rand(values.shape))
+    plain, faster = model.eval()(x), FastInputGradients()
+    pull = torch.linspace(-9, 9, plain.numel()).sin().view(plain.shape)
+    expected = plain, torch.autograd.grad(plain, x, pull)[0]
+    for _ in range(3):
+        with running(x.device, faster, half):
+            output = model(x)
+        for ours, theirs in zip((output, torch.autograd.grad(output, x, pull.to(output))[0]), expected, strict=True):
+            assert (ours - theirs).norm() <= (0.1 if half else 1e-5) * theirs.norm()
+    assert bool(faster._folding) == name.startswith("folded")
 
 
 def test_a_reshaped_weight_is_left_without_hooks():

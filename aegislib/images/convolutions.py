@@ -1,4 +1,4 @@
-"""Faster input gradients through convolutions, for any model and without changing it.
+"""Faster input gradients through convolutions.
 
 Kernels work on 16 channels at a time, so the gradient into an image of one or three channels wastes most of its
 arithmetic, and so does the gradient through a stride. Here either is an ordinary convolution whose channels are the
@@ -6,16 +6,17 @@ pixels of a small block.
 """
 
 import math
+import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 THIN, THIN_BLOCK = 4, 4  # input channels at most, and the pixels a side of their blocks
-RESHAPES = (Tensor.flatten, torch.flatten, Tensor.reshape, torch.reshape)
+Layer = Callable[[Tensor], Tensor]
 
 
 class _Transposed(NamedTuple):
@@ -53,72 +54,56 @@ def _unblocked(blocks: Tensor, block: int) -> Tensor:
     return pixels.view(n, block * height, block * width, -1).permute(0, 3, 1, 2)
 
 
-class _BlockedConvolution(torch.autograd.Function):
+def _by_blocks(back: _Transposed, size: int, gradient: Tensor) -> Tensor:
+    blocks = functional.conv2d(gradient, back.weight, None, back.stride, back.padding)
+    image = slice(back.skipped, back.skipped + size)
+    return _unblocked(blocks, back.block)[..., image, image]
+
+
+def _by_spreading(flipped: Tensor, stride: Any, padding: Any, groups: int, size: Any, gradient: Tensor) -> Tensor:
+    """Zeros fill what the stride stepped over. For groups, this is tens of times as fast as torch's way in bfloat16."""
+    margins = [kernel - 1 - pad for kernel, pad in zip(flipped.shape[2:], padding, strict=True)]
+    sides = [side + pad - margin for side, pad, margin in zip(size, padding, margins, strict=True)]
+    spread = gradient.new_zeros(len(gradient), *sides, gradient.shape[1]).permute(0, 3, 1, 2)
+    spread[..., :: stride[0], :: stride[1]] = gradient
+    return functional.conv2d(spread, flipped, None, 1, margins, 1, groups)
+
+
+class _WithGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, convolve: Callable[[Tensor], Tensor], back: _Transposed) -> Tensor:
-        ctx.back, ctx.size, ctx.dtype = back, x.shape[-1], x.dtype
+    def forward(ctx: Any, x: Tensor, convolve: Layer, back: Layer) -> Tensor:
+        ctx.back = back
         return convolve(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        weight, block, stride, padding, skipped = ctx.back
-        blocks = functional.conv2d(gradient, weight.to(gradient.dtype), None, stride, padding)
-        image = slice(skipped, skipped + ctx.size)
-        return _unblocked(blocks, block)[..., image, image].to(ctx.dtype), None, None
+        return ctx.back(gradient), None, None
 
 
-def _keep_gradient_channels_last(x: Tensor) -> None:
-    """Flattening hands its gradient back channels-first, and an activation is six times slower on mixed layouts."""
-    if x.ndim == 4 and x.grad_fn is not None and not x.is_contiguous():
-        x.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
+def convolution(
+    shape: tuple[int, ...], weight: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Layer:
+    """`torch.conv1d` or `conv2d` with fixed weights, channels-last, for inputs of this shape and any number of rows."""
+    if weight.ndim == 3:  # a sequence is an image of one row
+        one_row = (1, *stride), padding if isinstance(padding, str) else (0, *padding), (1, *dilation)
+        layer = convolution((*shape[:-1], 1, shape[-1]), weight.unsqueeze(2), bias, *one_row, groups)
+        return lambda x: layer(x.unsqueeze(-2)).squeeze(-2)
+    arranged = weight.to(memory_format=torch.channels_last, copy=True)
 
+    def convolve(x: Tensor) -> Tensor:
+        return torch.conv2d(x, arranged, bias, stride, padding, dilation, groups)
 
-class FastInputGradients(TorchFunctionMode):
-    """While active, convolutions run channels-last, and thin or strided ones get the faster gradient.
-
-    It keeps rearranged weights, so use one instance only while the weights stay the same.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._prepared: dict[tuple[int, ...], tuple[Tensor, Tensor, _Transposed | None]] = {}
-        self._copied: list[tuple[Tensor, int]] = []
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.conv2d and len(args) == 7 and isinstance(args[1], torch.nn.Parameter):
-            return self._convolve(*args)
-        if function is Tensor.view and not kwargs and not isinstance(args[1], torch.dtype):
-            function = Tensor.reshape  # a view of a channels-last tensor may need a copy
-        if function in RESHAPES and args:
-            _keep_gradient_channels_last(args[0])
-            result = function(*args, **kwargs or {})
-            if args[0].ndim == 4 and not result._is_view() and result is not args[0]:
-                self._copied += [(each, each._version) for each in (args[0], result)]
-            return result
-        return function(*args, **kwargs or {})
-
-    def require_no_lost_writes(self) -> None:
-        """Call it after each pass. A copy stands for a view only if the model then wrote to neither side of it."""
-        copied, self._copied = self._copied, []
-        if any(tensor._version != version for tensor, version in copied):
-            raise RuntimeError("the model writes through a view that channels-last turns into a copy")
-
-    def _convolve(
-        self, x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
-    ) -> Tensor:
-        key = (id(weight), *x.shape[1:], hash(repr((stride, padding, dilation))))
-        if key not in self._prepared:
-            geometry, back = (stride, padding, dilation, weight.shape[2:], x.shape[-2:]), None
-            square = x.ndim == 4 and all(isinstance(pair, tuple) and len(set(pair)) == 1 for pair in geometry)
-            if square and groups == dilation[0] == 1 and padding[0] < weight.shape[-1]:
-                thin = x.shape[1] <= THIN and THIN_BLOCK % stride[0] == 0
-                block = THIN_BLOCK if thin else stride[0]
-                if thin or (block > 1 and weight.shape[-1] % block == 0):  # any other would be padded with zeros
-                    back = _transposed(weight.detach(), stride[0], padding[0], x.shape[-1], block)
-            self._prepared[key] = (weight, weight.detach().to(memory_format=torch.channels_last, copy=True), back)
-        _, arranged, back = self._prepared[key]
-
-        def convolve(x: Tensor) -> Tensor:
-            return torch.conv2d(x, arranged, bias, stride, padding, dilation, groups)
-
-        return convolve(x) if back is None else _BlockedConvolution.apply(x, convolve, back)
+    pairs = len(shape) == 4 and all(isinstance(each, tuple) and len(each) == 2 for each in (stride, padding, dilation))
+    if not pairs or max(dilation) > 1 or any(map(operator.ge, padding, weight.shape[2:])):
+        return convolve
+    square = all(first == second for first, second in (stride, padding, weight.shape[2:], shape[2:]))
+    thin = shape[1] <= THIN and THIN_BLOCK % stride[0] == 0
+    if groups > 1 and max(stride) > 1:
+        flipped = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(2, 3)
+        back = partial(_by_spreading, flipped, stride, padding, groups, shape[2:])
+    elif groups == 1 and square and (thin or stride[0] > 1):
+        blocked = _transposed(weight, stride[0], padding[0], shape[-1], THIN_BLOCK if thin else stride[0])
+        back = partial(_by_blocks, blocked, shape[-1])
+    else:
+        return convolve
+    return lambda x: _WithGradient.apply(x, convolve, back)

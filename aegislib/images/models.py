@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from aegislib.errors import InputError
 
 Model = Callable[[Tensor], Tensor]
+# cuDNN gives these a gradient only in training mode, which without dropout is the same function.
+RECURRENT = (nn.RNN, nn.GRU, nn.LSTM)
 
 
 @contextmanager
@@ -26,7 +28,10 @@ def evaluating(model: Any) -> Iterator[None]:
         if module not in modes and threading.get_ident() == thread:
             for each in (each for each in module.modules() if hasattr(each, "training")):  # a frozen one has none
                 modes.setdefault(each, each.training)
-                each.training = False
+                each.training = type(each) in RECURRENT
+                if each.training:
+                    stack.callback(setattr, each, "dropout", each.dropout)
+                    each.dropout = 0.0  # type: ignore[assignment]
 
     with ExitStack() as stack:
         if isinstance(model, nn.Module):

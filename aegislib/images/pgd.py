@@ -10,7 +10,7 @@ from aegislib.errors import InputError, number_between, whole_number
 from aegislib.heap import reuse_freed_blocks
 from aegislib.images.ball import Ball
 from aegislib.images.batching import batches
-from aegislib.images.convolutions import FastInputGradients
+from aegislib.images.fast_layers import FastInputGradients
 from aegislib.images.models import Model, evaluating, logits_in
 from aegislib.images.shortcuts import Shortcuts, checked_shortcuts, likely_shortcuts, running
 from aegislib.images.target import Target, checked_inputs

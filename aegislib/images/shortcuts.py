@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from aegislib.images.convolutions import FastInputGradients
+from aegislib.images.fast_layers import FastInputGradients
 from aegislib.images.models import Model
 
 SIZEABLE = 20_000  # weights, from which half precision pays off
@@ -35,14 +35,15 @@ def running(device: torch.device, faster: FastInputGradients | None, half: bool)
     with torch.autocast(device.type, torch.bfloat16, half), faster or nullcontext():
         yield
     if faster:
-        faster.require_no_lost_writes()
+        faster.end_pass()
 
 
 def _gradient(model: Model, x: Tensor, y: Tensor, shortcuts: Shortcuts) -> tuple[Tensor, Tensor]:
-    probe = x.detach().requires_grad_()
+    probe, faster = x.detach().requires_grad_(), FastInputGradients() if shortcuts.layout else None
     with torch.enable_grad():
-        with running(x.device, FastInputGradients() if shortcuts.layout else None, shortcuts.half):
-            logits = model(probe)
+        for _ in range(1 + shortcuts.layout):  # its first pass only finds the batch norms that it can fold
+            with running(x.device, faster, shortcuts.half):
+                logits = model(probe)
         gap = logits.float().mean(1).sum() - logits.gather(1, y[:, None]).sum()
         return logits.detach().float(), torch.autograd.grad(gap, probe, materialize_grads=True)[0].float()
 
