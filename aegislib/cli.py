@@ -174,6 +174,8 @@ def parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = {name: value for name, value in vars(parser().parse_args(arguments)).items() if value is not None}
+    # By default an OpenMP thread spins for milliseconds while it waits, which stalls its partner on a busy machine.
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     notices = logging.StreamHandler()
     notices.setFormatter(logging.Formatter("aegis: %(message)s"))
     logging.getLogger("aegislib").addHandler(notices)

@@ -17,11 +17,13 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from aegislib.detectors.credit import LEAF, leaf_credits
+from aegislib.heap import reuse_freed_blocks
 
 MAX_LEAVES = 64
 UNIT = 2.0**-20  # leaves are whole multiples of this, so that their sum is the same in any order
 CPU_BATCH, GPU_BATCH = 1 << 18, 1 << 26  # rows × trees at a time
 FEW_ROWS, MANY_ROWS = 16, 512
+MIXER = 6364136223846793005  # an odd multiplier for hashing
 
 
 class Trees:
@@ -33,6 +35,7 @@ class Trees:
     """
 
     def __init__(self, nodes: dict[str, Tensor], logistic: bool) -> None:
+        reuse_freed_blocks()
         self.nodes, self.logistic = nodes, logistic
         feature, threshold, left, right, value = (
             nodes[name].cpu().numpy() for name in ("feature", "threshold", "left", "right", "value")
@@ -70,7 +73,6 @@ class Trees:
             for each in (ends, holding, starts, used.astype(np.int64), padded, values.ravel())
         )
         self._leaves = tree, node, tree * MAX_LEAVES + place
-        self._mixers = torch.from_numpy(np.random.default_rng(0).integers(2**62, size=(2 * len(used), 1))).to(device)
         self._sum_type = torch.int32 if np.abs(values).max(1).sum(dtype=np.int64) < 2**31 else torch.int64
         # A power of two as a float has its logarithm, plus 127, in the exponent bits.
         self._offsets = torch.arange(len(feature), dtype=torch.int32, device=device) * MAX_LEAVES - 127
@@ -82,12 +84,12 @@ class Trees:
 
     def total(self, x: Tensor) -> Tensor:
         """x: (n, features), float32 -> the sum, (n,), exact in float64."""
-        return _once_each(self._point_total, self._bins(x), self._mixers)
+        return _once_each(self._point_total, self._bins(x))
 
     def least_total(self, low: Tensor, high: Tensor) -> Tensor:
         """A lower bound on `total` between `low` and `high`: the sum of each tree's worst leaf within reach."""
         bins = torch.cat([self._bins(low), self._bins(high) + len(self._holding)])
-        return _once_each(self._box_total, bins, self._mixers)
+        return _once_each(self._box_total, bins)
 
     def knowing(self, benign: Tensor) -> "Trees":
         """With `benign`, how many of these rows end at each leaf, among its nodes."""
@@ -105,7 +107,7 @@ class Trees:
 
         found = x.new_zeros(x.shape)
         if len(self._used):
-            found.index_copy_(1, self._used, _once_each(credits, self._bins(x), self._mixers))
+            found.index_copy_(1, self._used, _once_each(credits, self._bins(x)))
         return found
 
     @cached_property
@@ -131,7 +133,9 @@ class Trees:
 
     def _bins(self, x: Tensor) -> Tensor:
         """(used features, n): for each value, its row in the tables."""
-        return _places(self._cuts, x.T.index_select(0, self._used)).add_(self._starts)
+        parts = x.split(max(1, (CPU_BATCH if x.is_cpu else GPU_BATCH) // x.shape[1]))
+        found = [_places(self._cuts, part.T.index_select(0, self._used)).add_(self._starts) for part in parts]
+        return torch.cat(found, 1) if len(found) > 1 else found[0]
 
     def _point_total(self, bins: Tensor) -> Tensor:
         return self._sum(self._reached(bins))
@@ -161,14 +165,11 @@ def _places(cuts: Tensor, values: Tensor) -> Tensor:
     """
     if values.shape[1] < MANY_ROWS or not values.is_cpu or not len(cuts):
         return torch.searchsorted(cuts, values, out_int32=True)
-    width, flat, found = cuts.shape[1], cuts.flatten(), []
-    first = torch.arange(0, len(flat), width, dtype=torch.int32)[:, None]
-    for part in values.split(max(1, CPU_BATCH // 4 // len(cuts)), 1):
-        places = first.repeat(1, part.shape[1])
-        for step in (width >> k for k in range(1, width.bit_length())):
-            places.add_(flat[step - 1 :].index_select(0, places.view(-1)).view_as(places) < part, alpha=step)
-        found.append(places.sub_(first))
-    return torch.cat(found, 1)
+    places, width = torch.zeros(values.shape, dtype=torch.int32), cuts.shape[1]
+    for step in (width >> k for k in range(1, width.bit_length())):
+        passed = cuts[:, step - 1 :].gather(1, places).lt_(values).view(torch.int32)
+        places.add_(passed.clamp_max_(step))  # the bits of 1.0 are a larger number than any step
+    return places
 
 
 def _common_bits(table: Tensor, rows: Tensor) -> Tensor:
@@ -181,15 +182,20 @@ def _common_bits(table: Tensor, rows: Tensor) -> Tensor:
     return common
 
 
-def _once_each(work: Callable[[Tensor], Tensor], bins: Tensor, mixers: Tensor) -> Tensor:
+def _once_each(work: Callable[[Tensor], Tensor], bins: Tensor) -> Tensor:
     """`work` on bins (k, n) -> (n, ...). Many flows fall in the same bins, and are worked on once."""
     if bins.shape[1] < MANY_ROWS or not bins.is_cpu:
         return work(bins)
-    place, hashes = pd.factorize((bins * mixers[: len(bins)]).sum(0).numpy())
+    hashed = torch.zeros(bins.shape[1], dtype=torch.int64)
+    for row in bins:
+        torch.add(row, hashed, alpha=MIXER, out=hashed)
+    place, hashes = pd.factorize(hashed.numpy())
+    if len(hashes) > 0.9 * len(place):
+        return work(bins)
     chosen = np.empty(len(hashes), np.int64)
     chosen[place] = np.arange(len(place))
     distinct = bins.numpy().take(chosen, 1)
-    if len(chosen) > 0.9 * len(place) or not np.array_equal(distinct.take(place, 1), bins.numpy()):
+    if not np.array_equal(distinct.take(place, 1), bins.numpy()):
         return work(bins)
     return work(torch.from_numpy(distinct)).index_select(0, torch.from_numpy(place))
 

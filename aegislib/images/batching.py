@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-CPU_VALUES, GPU_VALUES = 10_000_000, 500_000_000  # that a batch may compute on its way through a model
+CPU_VALUES, GPU_VALUES = 30_000_000, 500_000_000  # that a batch may compute on its way through a model
 FEWEST_ROWS = 16
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,6 +21,15 @@ def digits(dataset: str, part: str, rows: int | None = None) -> Images:
     images = getattr(load_digits(dataset), part)
     chosen = torch.randperm(len(images.y), generator=torch.Generator().manual_seed(0))[:rows]
     return Images(images.x[chosen], images.y[chosen]).to(best_device())
+
+
+def digit_pair(dataset: str, pair: tuple[int, int]) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Two digits as a table of pixels, with its labels: their training and validation images, and their test images."""
+    data, tables = load_digits(dataset), []
+    for parts in ((data.train, data.validation), (data.test,)):
+        x, y = (torch.cat(each).numpy() for each in zip(*parts, strict=True))
+        tables.append((x[np.isin(y, pair)].reshape(-1, 784), y[np.isin(y, pair)]))
+    return tables
 
 
 def network(weights: Tensors) -> Any:
