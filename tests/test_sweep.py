@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -113,6 +114,42 @@ def test_the_key_follows_helpers_constants_settings_and_data(monkeypatch):
         assert cell_key("", settings) != before
     monkeypatch.setattr(catalog, "checksum", lambda name: "other bytes")
     assert cell_key("", settings) != before
+
+
+PRELUDE = """import abc, dataclasses, enum, functools, typing, torch
+from aegislib.images.ball import Ball
+from aegislib.images.classifier import digit_network
+"""
+DEPENDENCIES = {
+    "a method": "class A:\n def f(self): return {}\nused = A",
+    "a base's property": "class A(abc.ABC):\n @property\n def f(self): return {}\nclass B(A): pass\nused = B()",
+    "a dataclass's default": "@dataclasses.dataclass\nclass A:\n size: int = {}\nused = A",
+    "a named tuple": "class A(typing.NamedTuple):\n size: int = {}\nused = A",
+    "a partial argument": "used = functools.partial(pow, exp={})",
+    "a cached helper": "@functools.lru_cache\ndef used(): return {}",
+    "a decorated helper": "@torch.no_grad()\ndef used(): return {}",
+    "a network's weights": "used = digit_network(seed={})",
+    "a network's settings": "used = torch.nn.Sequential(torch.nn.Softmax({}))",
+    "a bound method": "used = Ball({}).around",
+    "a helper in a set": "def f(): return {}\nused = set([f, 'a', 'b'])",
+    "the order of a dictionary": "used = dict.fromkeys('abab'[{}:])",
+}
+
+
+@pytest.mark.parametrize("source", DEPENDENCIES.values(), ids=DEPENDENCIES)
+def test_the_key_follows_whatever_a_cell_names_or_is_given(source, monkeypatch):
+    def keys(number):
+        monkeypatch.setitem(sys.modules, "notebook", notebook := types.ModuleType("notebook"))
+        exec(f"{PRELUDE}{source.format(number)}\ndef cell(): return used", vars(notebook))
+        return code_fingerprint(notebook.cell), cell_key("", {"given": notebook.used})
+
+    assert keys(1) == keys(1) and not {*keys(1)} & {*keys(2)}
+
+
+def test_a_cell_that_cannot_be_fingerprinted_is_refused():
+    rows = (k for k in range(3))
+    with pytest.raises(TypeError, match="generator, which cannot be fingerprinted"):
+        code_fingerprint(lambda: next(rows))
 
 
 def test_the_key_follows_library_code_that_is_only_reached_through_imports(monkeypatch):
