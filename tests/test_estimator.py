@@ -58,7 +58,11 @@ def test_radii_are_matched_to_columns_by_name():
     [
         ({"eps": -1}, [0, 1], "at least 0"),
         ({"eps": [1, 2, 3]}, [0, 1], "each of the 2 features"),
-        ({"bounds": (0, 1)}, [0, 1], "feature 1 of X lies outside"),
+        ({"bounds": (0, 1)}, [0, 1], "feature 1 holds 2, outside"),
+        ({"bounds": (1, 0)}, [0, 1], "in that order"),
+        ({"bounds": (0, None)}, [0, 1], "with inf"),
+        ({"eps": pd.Series({"b": 0.3, "a": 0})}, [0, 1], "X has no names"),
+        ({"bounds": ({"b": 0, "a": 0}, 9)}, [0, 1], "X has no names"),
         ({"bounds": 5}, [0, 1], r"\(low, high\)"),
         ({}, ["0", "1"], "y holds '0'"),
     ],

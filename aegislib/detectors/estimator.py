@@ -121,15 +121,22 @@ class CertifiedBoosting(ClassifierMixin, BaseEstimator):
         return proved
 
     def _for_each_feature(self, name: str, given: Any) -> np.ndarray:
-        """A pandas Series is matched to a DataFrame's columns by name."""
+        """A dictionary or a pandas Series is matched to the columns by name, and never by position."""
+        if hasattr(given, "keys"):
+            given, columns = dict(given), list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
+            if odd := [key for key in (*given, *columns) if (key in given) != (key in columns)]:
+                hint = 'give X as a DataFrame; in a pipeline, use set_output(transform="pandas")'
+                fix = "name each column once" if hasattr(self, "feature_names_in_") else f"X has no names, so {hint}"
+                raise InputError(f"{name} and X differ in the column {odd[0]!r}: {fix}")
+            given = [given[column] for column in columns]
         try:
-            if hasattr(given, "loc") and hasattr(self, "feature_names_in_"):
-                given = given.loc[self.feature_names_in_]
             values = np.broadcast_to(np.asarray(given, float), self.n_features_in_)
-        except (TypeError, ValueError, KeyError):
-            values = np.array(np.nan)
+        except (TypeError, ValueError):
+            raise InputError(
+                f"{name} must be a number, or one for each of the {self.n_features_in_} features"
+            ) from None
         if np.isnan(values).any():
-            raise InputError(f"{name} must be a number, or one for each of the {self.n_features_in_} features")
+            raise InputError(f"{name} holds None or NaN: give numbers, with inf for a bound that does not apply")
         return values
 
     def _box(self, X: np.ndarray, eps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -139,7 +146,12 @@ class CertifiedBoosting(ClassifierMixin, BaseEstimator):
             return X - eps, X + eps
         if not isinstance(self.bounds, tuple | list | np.ndarray) or len(self.bounds) != 2:
             raise InputError("bounds must be (low, high), or None")
-        least, most = (self._for_each_feature("each end of bounds", end) for end in self.bounds)
-        if (outside := ((least > X) | (most < X)).any(0)).any():
-            raise InputError(f"feature {outside.argmax()} of X lies outside bounds: scale X, or widen the bounds")
+        least, most = (self._for_each_feature("an end of bounds", end) for end in self.bounds)
+        if (least > most).any():
+            raise InputError("bounds must be (low, high), in that order")
+        for row, k in np.argwhere((least > X) | (most < X))[:1]:
+            feature = self.feature_names_in_[k] if hasattr(self, "feature_names_in_") else int(k)
+            raise InputError(
+                f"feature {feature!r} holds {X[row, k]:g}, outside its bounds of {least[k]:g} to {most[k]:g}"
+            )
         return np.maximum(X - eps, least), np.minimum(X + eps, most)
