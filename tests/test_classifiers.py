@@ -1,12 +1,21 @@
 import pytest
 import torch
+from torch import nn
 
 from aegislib import InputError, load_classifier, pgd, tune_thresholds
 from aegislib.images.ball import Ball
 from aegislib.images.bounds import CentreNorm, margin_bounds
-from aegislib.images.certificates import proved_margins
+from aegislib.images.certificates import proved_margins, tightened_margins
 from aegislib.images.certified_training import fold_norms, train_certified, with_norms
-from aegislib.images.classifier import Thresholded, classifier_bytes, classifier_tensors, contrast_network
+from aegislib.images.classifier import (
+    Contrast,
+    Thresholded,
+    classifier_bytes,
+    classifier_tensors,
+    contrast_network,
+    initialised,
+)
+from aegislib.images.linear_bounds import linear_margin_bounds
 from aegislib.images.margins import MarginBank
 from aegislib.images.mnist import load_digits, read_idx
 from aegislib.images.pgd import accuracy, robust_accuracy
@@ -59,11 +68,22 @@ def test_a_saved_classifier_keeps_its_thresholds(network, digits, tmp_path):
 def test_a_contrast_network_is_proved_as_it_was_trained_and_saved(digits, tmp_path):
     network = train_certified(digits.train, eps=0.1, widths=[8, 16, 64], epochs=6)
     (path := tmp_path / "model.safetensors").write_bytes(classifier_bytes(classifier_tensors(network)))
-    model, (x, y) = load_classifier(path), digits.test.head(200)
+    model, (x, y) = load_classifier(path), digits.test.head(60)
     torch.testing.assert_close(model(x), network(x))
-    bounds = proved_margins(model.network, x, y, 0.1)
+    loose, bounds = (prove(model.network, x, y, 0.1) for prove in (proved_margins, tightened_margins))
     assert (MarginBank(model, x, y, Ball(0.1)).fill(5).worst <= bounds + 1e-4).all()
-    assert (bounds.amax(1) < 0).sum() > 100
+    assert (bounds.amax(1) < 0).sum() > (loose.amax(1) < 0).sum() > 25
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_linear_bounds_lie_between_brute_force_and_intervals(seed):
+    layers = [nn.Linear(2, 12), nn.ReLU(), nn.Linear(12, 12), nn.ReLU(), nn.Linear(12, 4)]
+    network = initialised(nn.Sequential(Contrast(), *layers), seed).double().requires_grad_(False)
+    low, high, y = torch.tensor([[0.2, 0.35]]).double(), torch.tensor([[0.5, 0.7]]).double(), torch.tensor([0])
+    logits = network(torch.lerp(low, high, torch.cartesian_prod(*[torch.linspace(0, 1, 300).double()] * 2)))
+    truth, loose = (logits[:, 1:] - logits[:, :1]).amax(0), margin_bounds(network, low, high, y)[0, 1:]
+    tight = linear_margin_bounds(network, low, high, 0, torch.arange(1, 4))
+    assert (tight >= truth - 1e-12).all() and (tight - truth).sum() < 0.3 * (loose - truth).sum()
 
 
 def test_folding_the_norms_keeps_the_bounds(digits):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from aegislib.images.ball import Ball
 from aegislib.images.batching import batches
 from aegislib.images.bounds import margin_bounds
+from aegislib.images.linear_bounds import linear_margin_bounds
 from aegislib.images.models import Model
 from aegislib.images.pgd import logits_of
 
@@ -19,6 +20,15 @@ def proved_margins(network: nn.Sequential, x: Tensor, y: Tensor, eps: float) -> 
     exact = copy.deepcopy(network).double()
     with torch.no_grad():
         return torch.cat([margin_bounds(exact, *Ball(eps).around(x[rows].double()), y[rows]) for rows in batches(x)])
+
+
+def tightened_margins(network: nn.Sequential, x: Tensor, y: Tensor, eps: float) -> Tensor:
+    """`proved_margins`, with linear bounds tried on each image that is right but that intervals do not prove."""
+    exact, margins = copy.deepcopy(network).double().requires_grad_(False), proved_margins(network, x, y, eps)
+    for row in ((margins.amax(1) >= 0) & (logits_of(network, x).argmax(1) == y)).nonzero()[:, 0]:
+        rivals, box = (margins[row] >= 0).nonzero()[:, 0], Ball(eps).around(x[row, None].double())
+        margins[row, rivals] = margins[row, rivals].minimum(linear_margin_bounds(exact, *box, int(y[row]), rivals))
+    return margins
 
 
 def smoothed_radius(
