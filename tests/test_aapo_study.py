@@ -1,6 +1,7 @@
 import itertools
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
@@ -127,3 +128,14 @@ def test_verdict_rules():
     ]
     times = [claims.level("", "", 100, {"a": ms}, lower_is_better=True, ratio=True).verdict for ms in (1, 120, 121)]
     assert times == [*["reproduced"] * 2, "not reproduced"]
+
+
+def test_only_a_papers_own_claims_keep_their_verdicts():
+    rows = [claims.lead(id, "", None, {"a": np.linspace(-1, 1, 21)}) for id in ("B6c", "A7b", "A14a", "A4d")]
+    table = claims.with_kinds(pd.DataFrame(rows).set_index("id"))
+    assert dict(zip(table["kind"], table["verdict"], strict=True)) == {
+        "claim": "not reproduced",
+        "admitted": "the paper says so itself",
+        "ours": "no",
+        "context": "not counted",
+    }

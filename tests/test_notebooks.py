@@ -32,7 +32,9 @@ def python(*arguments, **options):
 def assert_whole_ledger(path):
     ledger = pd.read_csv(path)
     assert ledger["id"].is_unique and set(ledger["id"].str.rstrip("abcdef")) == CLAIMS
-    assert set(ledger["verdict"]) <= set(VERDICTS) and not ledger["ours"].str.contains(r"\bnan\b").any()
+    assert set(ledger.query("kind == 'claim'")["verdict"]) <= set(VERDICTS)
+    assert set(ledger["kind"]) == {"claim", "admitted", "ours", "context"}
+    assert not ledger["ours"].str.contains(r"\bnan\b").any()
     return ledger.set_index("id")["verdict"]
 
 
@@ -48,9 +50,7 @@ def quick(tmp_path_factory):
 
 def test_the_quick_profile_computes_everything(quick):
     verdicts = assert_whole_ledger(quick / "results/claims.csv")
-    assert verdicts["A13a"] == "reproduced" and set(verdicts[["A7b", "A7c", "B5e", "B14a", "B14b"]]) == {
-        "not reproduced"
-    }
+    assert set(verdicts[["B5d", "B14a", "B14b"]]) == {"not reproduced"} and verdicts["A4d"] == "not counted"
     for path in (quick / "figures").iterdir():
         twin = {".png": ".pdf", ".pdf": ".png", ".csv": ".tex", ".tex": ".csv"}[path.suffix]
         assert path.with_suffix(twin).stat().st_size > 30
@@ -150,6 +150,14 @@ def test_the_committed_best_model_is_as_reported(real_data):
     proved = (proved_margins(model.network, x, y, 0.1) - model.thresholds + model.thresholds[y, None]).amax(1) < 0
     assert 100 * accuracy(model, x, y) == pytest.approx(reported["clean"], abs=0.02)
     assert 100 * proved.double().mean() == pytest.approx(reported["certified"], abs=0.02)
+
+
+def test_the_committed_record_is_as_reported(real_data):
+    path, (x, y) = ROOT / "results/models/mnist-record.safetensors", load_digits("mnist", real_data).test
+    model, reported = aegislib.load_classifier(path), pd.read_csv(ROOT / "results/34_accuracy.csv").iloc[0]
+    proved = proved_margins(model.network, x, y, 0.1).amax(1) < 0
+    assert 100 * accuracy(model, x, y) == pytest.approx(reported["clean"], abs=0.02) and path.stat().st_size < 8e6
+    assert 100 * proved.double().mean() == pytest.approx(reported["by intervals alone"], abs=0.02)
 
 
 def test_the_python_in_the_readme_and_the_docs_runs(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 A claimed lead or loss is reproduced if ours has its sign, is significant (Wilcoxon, Holm over datasets, 0.05) and
 is at least half its size on every dataset; partly if it is significant on some, or smaller. A claimed level is
 reproduced if ours is within 2 points of it or better, and a time or ratio if within 20% or better.
+Only a paper's own claims count for or against it.
 """
 
 from collections.abc import Mapping
@@ -22,6 +23,13 @@ REPRODUCED, PARTLY, NOT_REPRODUCED, NOT_TESTABLE, DRAWN = VERDICTS = (
     "not testable",
     "drawn",
 )
+# The rows that are not a paper's own claims. A4d repeats A8b.
+KINDS = {
+    "admitted": "A6b A7b A7c A12a",
+    "ours": "A10e A10f A14a A14b A14c A14d",
+    "context": "A1 A4c A4d A13a B1",
+}
+FINDINGS = {REPRODUCED: "yes", PARTLY: "on some data", NOT_REPRODUCED: "no"}
 
 
 class Claim(NamedTuple):
@@ -77,10 +85,19 @@ def drawn(id: str, item: str) -> Claim:
     return Claim(id, item, "claims nothing", "drawn", "none", DRAWN)
 
 
+def with_kinds(table: pd.DataFrame) -> pd.DataFrame:
+    """Rows by id, with their `kind`. Our questions get an answer in place of a verdict, and context gets neither."""
+    kinds = {id: kind for kind, ids in KINDS.items() for id in ids.split()}
+    kind = pd.Series([kinds.get(id, "claim") for id in table.index], table.index)
+    verdict = table["verdict"].mask(kind == "ours", table["verdict"].map(FINDINGS))
+    verdict = verdict.mask(kind == "admitted", "the paper says so itself").mask(kind == "context", "not counted")
+    return table.assign(verdict=verdict, kind=kind)
+
+
 def record_claims(run: Run, claims: list[Claim]) -> pd.DataFrame:
     """Keep a notebook's verdicts for the ledger, and return them for display."""
     table = pd.DataFrame(claims)
     # With a true minus sign and no leading plus, no cell looks like a formula to a spreadsheet.
     table["ours"] = table["ours"].str.replace(r"(^|[ \[])-(\d)", r"\1−\2", regex=True).str.removeprefix("+")
     run.table("claims", lambda: table.assign(notebook=run.notebook))
-    return table.set_index("id")
+    return with_kinds(table.set_index("id"))
