@@ -31,9 +31,9 @@ def python(*arguments, **options):
 
 def assert_whole_ledger(path):
     ledger = pd.read_csv(path)
-    assert ledger["id"].is_unique and set(ledger["id"].str.rstrip("abcdef")) == CLAIMS
-    assert set(ledger.query("kind == 'claim'")["verdict"]) <= set(VERDICTS)
-    assert set(ledger["kind"]) == {"claim", "admitted", "ours", "context"}
+    assert ledger["id"].is_unique and set(ledger["id"].str.rstrip("abcdefx")) == CLAIMS
+    assert set(ledger.query("kind in ['claim', 'attacked']")["verdict"]) <= set(VERDICTS)
+    assert set(ledger["kind"]) == {"claim", "attacked", "admitted", "ours", "context"}
     assert not ledger["ours"].str.contains(r"\bnan\b").any()
     return ledger.set_index("id")["verdict"]
 

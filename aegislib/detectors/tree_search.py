@@ -1,13 +1,13 @@
 """The loops of `TreeSum`, compiled by Numba. Nodes are numbered across all trees, and a leaf is its own child."""
 
-import numba
 import numpy as np
 from numpy import ndarray
+
+from aegislib.compiling import compiled
 
 EVADED, UNDECIDED, PROVED = -1, 0, 1
 BLOCK = 64  # rows that go down a tree together, so that the processor overlaps their steps
 DEEPEST = 400  # of the branches
-compiled = numba.njit(nogil=True, cache=True)
 
 
 @compiled

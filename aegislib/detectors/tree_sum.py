@@ -1,12 +1,12 @@
 """A sum of trees of any depth: its value at points, and whether it stays above zero throughout a box."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from joblib import Parallel, delayed
 
+from aegislib.compiling import in_threads
 from aegislib.detectors.tree_search import PROVED, UNDECIDED, decide_boxes, sum_leaves
 
 TOLERANCE = 1e-5  # a library adds its leaves in single precision, so sums this near zero are left to the model itself
@@ -33,12 +33,6 @@ def _depth(tree: Tree) -> int:
     while len(nodes := nodes[tree.left[nodes] >= 0]):
         depth, nodes = depth + 1, np.r_[tree.left[nodes], tree.right[nodes]]
     return depth
-
-
-def _in_threads(work: Callable[[slice], np.ndarray], rows: int, size: int) -> np.ndarray:
-    parts = [slice(start, start + size) for start in range(0, max(rows, 1), size)]
-    threads = min(torch.get_num_threads(), len(parts))
-    return np.concatenate(Parallel(threads, backend="threading")(map(delayed(work), parts)))
 
 
 class TreeSum:
@@ -82,7 +76,9 @@ class TreeSum:
         def part(rows: slice) -> np.ndarray:
             return sum_leaves(self._rounded(x[rows]).astype(float, copy=False), self._roots, self._depths, *nodes)
 
-        return self.constant + _in_threads(part, len(x), max(4_096, -(-len(x) // torch.get_num_threads())))
+        return self.constant + np.concatenate(
+            in_threads(part, len(x), max(4_096, -(-len(x) // torch.get_num_threads())))
+        )
 
     def _bins(self, x: np.ndarray) -> np.ndarray:
         """For each value, the first of its feature's cuts at which it goes left. NaN is -1."""
@@ -101,7 +97,7 @@ class TreeSum:
             bar = TOLERANCE - self.constant
             return decide_boxes(lows[rows], highs[rows], bar, steps, self._roots, self._cut_feature, *nodes)
 
-        return _in_threads(part, len(low), 128)
+        return np.concatenate(in_threads(part, len(low), 128))
 
     def decide_with_missing(self, low: np.ndarray, high: np.ndarray, optional: np.ndarray) -> np.ndarray:
         """`decide`, where the `optional` inputs (n, features) may also be missing."""

@@ -242,15 +242,18 @@ def packed(trees: Sequence[Sequence[np.ndarray]], logistic: bool) -> Trees:
     return Trees(nodes | {"threshold": rounded}, logistic)
 
 
+def joined_nodes(sums: Sequence[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """The nodes of one sum that has all the trees of these."""
+    size = max(each["value"].shape[1] for each in sums)
+    return {
+        name: torch.cat([pad(each[name], (0, size - each[name].shape[1]), value=LEAF) for each in sums])
+        for name in sums[0]
+    }
+
+
 def averaged(boosters: Sequence[Trees]) -> Trees:
     """One sum of trees whose logit is the mean of theirs."""
-    size = max(each.nodes["value"].shape[1] for each in boosters)
-
-    def together(name: str) -> Tensor:
-        parts = [each.nodes[name] for each in boosters]
-        return torch.cat([pad(part, (0, size - part.shape[1]), value=LEAF) for part in parts])
-
-    nodes = {name: together(name) for name in boosters[0].nodes}
+    nodes = joined_nodes([each.nodes for each in boosters])
     return Trees(nodes | {"value": (nodes["value"].double() / len(boosters)).round().int()}, logistic=True)
 
 

@@ -5,20 +5,21 @@ are for inspection in memory and must not be stored.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from aegislib.game.emulator import Emulator
+from aegislib.game.emulator import BLUE, RED, Emulator
+from aegislib.game.opponents import in_order
 from aegislib.game.surrogate import Surrogate, worth_evaluating
 from aegislib.search import operators as op
 from aegislib.search.ashade import CreditArchive, guided_trials
 from aegislib.search.problem import checked_problem
-
-RED, BLUE = 0, 1
 
 
 @dataclass(frozen=True)
@@ -75,32 +76,49 @@ class _Side:
 class _Contest:
     def __init__(self, game: Emulator, settings: Settings, seed: int) -> None:
         self.game, self.settings, n = game, settings, settings.population
-        self.problem = checked_problem(*game.box, evaluations=1, runs=game.runs, seed=seed)
-        self.archive = CreditArchive.empty(self.problem, n)
-        self.surrogates = [Surrogate(each) for each in self.problem.seeds()] if settings.surrogate else []
+        self.problems = [
+            checked_problem(*box, evaluations=1, runs=game.runs, seed=2 * seed + side)
+            for side, box in enumerate(game.boxes)
+        ]
+        # Red's vectors are the longer. Blue's are repeated to that length in the archive, and red's cut for blue.
+        self.archive = CreditArchive.empty(self.problems[RED], n)
+        self.repeated = [torch.arange(self.problems[RED].dim).to(p.spent) % p.dim for p in self.problems]
+        self.surrogates = [Surrogate(each) for each in self.problems[RED].seeds()] if settings.surrogate else []
         self.fixed = (game.passive_red(), game.untuned_blue())
-        self.sides: list[_Side] = []
-        for side in (RED, BLUE):  # red moves first, when blue has no champion yet and plays its default
-            opponent = self.sides[RED].champion if side == BLUE and settings.coevolve else self.fixed[1 - side]
-            x, half = self.problem.sample(n), self.problem.empty(1).fill_(0.5)
-            loss = self._evaluate(side, x, opponent, torch.ones_like(x[..., 0], dtype=torch.bool))
-            self.sides.append(_Side(x, loss, opponent, self.problem.spent + n, half, half))
+        self.sides = self._opening()
 
-    def _pairs(self, side: int, x: Tensor, opponent: Tensor) -> tuple[Tensor, Tensor]:
-        return (x, opponent) if side == RED else (opponent, x)
+    def _opening(self) -> list[_Side]:
+        """Line 2, which names no opponent. A score against a defender who never plays could never be matched later, so
+        a first round only picks the red for blue to meet. Red is then scored against blue's champion."""
+        n, coevolve = self.settings.population, self.settings.coevolve
+        reds, blues = (problem.sample(n) for problem in self.problems)
+        every, half = torch.ones_like(reds[..., 0], dtype=torch.bool), self.problems[RED].empty(1).fill_(0.5)
+
+        def scored(side: int, x: Tensor, opponent: Tensor, rounds: int = 1) -> _Side:
+            loss = self._evaluate(side, x, opponent, every)
+            return _Side(x, loss, opponent, self.problems[side].spent + rounds * n, half, half)
+
+        if not coevolve:
+            return [scored(RED, reds, self.fixed[BLUE]), scored(BLUE, blues, self.fixed[RED])]
+        blue = scored(BLUE, blues, scored(RED, reds, blues[:, :1]).champion)
+        return [scored(RED, reds, blue.champion, rounds=2), blue]
+
+    def _pairs(self, side: int, x: Tensor, opponent: Tensor) -> Tensor:
+        """The surrogate's inputs: red, then blue."""
+        return torch.cat(in_order(side, x, opponent.expand(-1, x.shape[1], -1)), -1)
 
     def _evaluate(self, side: int, x: Tensor, opponent: Tensor, counted: Tensor) -> Tensor:
         """The whole batch is emulated, to keep it rectangular. Only `counted` rows may inform the search."""
-        red, blue = self._pairs(side, x, opponent)
-        payoffs = torch.stack(self.game(red, blue)[:2], -1)
-        pairs = torch.cat(torch.broadcast_tensors(red, blue), -1)
-        for run, surrogate in enumerate(self.surrogates):
-            surrogate.add(pairs[run][counted[run]], payoffs[run][counted[run]])
+        payoffs = torch.stack(self.game(*in_order(side, x, opponent))[:2], -1)
+        if self.surrogates:
+            seen = torch.cat([self._pairs(side, x, opponent), payoffs], -1).cpu().numpy()
+            for surrogate, rows, kept in zip(self.surrogates, seen, counted.cpu().numpy(), strict=True):
+                surrogate.add(rows[kept])
         return -payoffs[..., side]
 
     def phase(self, side: int, running: Tensor) -> dict[str, Tensor]:
         """Lines 5 to 15, for one side."""
-        us, settings, problem, n = self.sides[side], self.settings, self.problem, self.settings.population
+        us, settings, problem, n = self.sides[side], self.settings, self.problems[side], self.settings.population
         opponent = self.sides[1 - side].champion if settings.coevolve else self.fixed[1 - side]
         limit = settings.evaluations or math.inf
         if settings.rescore:
@@ -109,15 +127,15 @@ class _Contest:
             us.loss, us.spent, us.against = torch.where(stale[:, None], fresh, us.loss), us.spent + n * stale, opponent
 
         scale, rate = op.draw_scale_and_rate(problem, us.scale, us.rate, n)
-        trial, guide = guided_trials(problem, us.x, self.archive, scale, rate)
+        archive = replace(self.archive, x=self.archive.x[..., : problem.dim])
+        trial, guide = guided_trials(problem, us.x, archive, scale, rate)
         passed, mean = running[:, None].expand(-1, n), None
         if self.surrogates:
-            pairs = torch.cat(torch.broadcast_tensors(*self._pairs(side, trial, opponent)), -1)
-            guesses = [
-                s.predict(p, side) if live else (p[:, 0],) * 2
-                for s, p, live in zip(self.surrogates, pairs, running, strict=True)
-            ]
-            mean, spread = (torch.stack(column) for column in zip(*guesses, strict=True))
+            pairs = self._pairs(side, trial, opponent).cpu().numpy()
+            guesses = np.zeros((2, *passed.shape), np.float32)
+            for run in running.nonzero()[:, 0].tolist():
+                guesses[:, run] = self.surrogates[run].predict(pairs[run], side)
+            mean, spread = torch.tensor(guesses).to(trial)
             passed = passed & worth_evaluating(
                 mean, spread, kappa=settings.kappa, tau=settings.tau, sigma_max=settings.sigma_max
             )
@@ -133,9 +151,10 @@ class _Contest:
         if settings.adapt:
             us.scale, us.rate = op.weighted_mean(scale, gain * scale, us.scale), op.weighted_mean(rate, gain, us.rate)
         if settings.archive:
-            self.archive.absorb(trial, gain, guide)
+            self.archive.absorb(trial[..., self.repeated[side]], gain, guide)
+        champion = us.champion
         us.x, us.loss = op.replace_where(values <= us.loss, trial, values, us.x, us.loss)
-        us.spent = us.spent + passed.sum(1)
+        us.spent, notes["changed"] = us.spent + passed.sum(1), (us.champion != champion).flatten(1).any(1)
         return notes | {"spent": us.spent, "stored": -us.loss.amin(1), "scale": us.scale[:, 0], "rate": us.rate[:, 0]}
 
 
@@ -148,14 +167,20 @@ def _sure_to_last(settings: Settings, running: Tensor, idle: Tensor, spent: Tens
     return int((wait * running).max())
 
 
-def brc_ashade_rf(game: Emulator, settings: Settings = Settings(), seed: int = 0) -> Coevolved:
-    """Red and blue take turns against each other's champion, until the budget ends or both stagnate."""
+def brc_ashade_rf(
+    game: Emulator, settings: Settings = Settings(), seed: int = 0, *, later: Sequence[Emulator] = ()
+) -> Coevolved:
+    """Red and blue take turns against each other's champion, until the budget ends or both stagnate.
+
+    later: for traffic that drifts, the games that follow. Each game gets an equal share of the generations.
+    """
     contest = _Contest(game, settings, seed)
     red, blue = contest.sides
     running, idle = torch.ones_like(red.spent, dtype=torch.bool), torch.zeros_like(red.spent)
     path, history = [blue.champion], []
     next_look = 0  # no sooner than this could every run have stopped, so the device is not asked before
     for generation in range(settings.generations):
+        contest.game = [game, *later][generation * (1 + len(later)) // settings.generations]
         for run, surrogate in enumerate(contest.surrogates):
             if generation % settings.refit_every == 0 and running[run]:
                 surrogate.fit()
@@ -170,7 +195,7 @@ def brc_ashade_rf(game: Emulator, settings: Settings = Settings(), seed: int = 0
         moved = (torch.stack([side.loss.amin(1) for side in contest.sides]) - before).abs().amax(0) > 1e-6
         idle = (idle + 1) * ~moved
         stagnated = idle >= (settings.stagnation or math.inf)
-        met = game(red.champion, blue.champion)
+        met = contest.game(red.champion, blue.champion)
         notes |= {
             "blue_payoff": met.blue[:, 0],
             "detection": met.detection[:, 0],

@@ -7,7 +7,7 @@ import torch
 from scipy.optimize import linprog
 from torch import Tensor
 
-from aegislib.game.emulator import Emulator
+from aegislib.game.emulator import BLUE, RED, Emulator
 from aegislib.game.opponents import Mixture, expected
 from aegislib.search.driver import minimize
 
@@ -58,7 +58,7 @@ def solve_game(game: Emulator, *, evaluations: int, seed: int, rounds: int = 5) 
     A candidate costs one evaluation for each strategy that the opposing mixture really plays.
     """
 
-    def respond(others: Mixture, loss: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
+    def respond(side: int, others: Mixture, loss: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
         budget = max(1, (evaluations // rounds - rounds) // int((others.chances > 0).sum(1).max()))
         settings = {
             "evaluations": budget,
@@ -66,18 +66,18 @@ def solve_game(game: Emulator, *, evaluations: int, seed: int, rounds: int = 5) 
             "population": 20,
             "seed": 100 * seed + len(others.chances[0]),
         }
-        return minimize(loss, *game.box, method="jade", start=start, **settings).x[:, None]
+        return minimize(loss, *game.boxes[side], method="jade", start=start, **settings).x[:, None]
 
     found = [game.untuned_blue()]
 
     def respond_blue(reds: Mixture) -> Tensor:
         played = reds.in_use()
-        found.append(respond(reds, lambda blue: -expected(game, played, blue).blue, torch.cat(found, 1)))
+        found.append(respond(BLUE, reds, lambda blue: -expected(game, played, blue).blue, torch.cat(found, 1)))
         return found[-1]
 
     def respond_red(blues: Mixture) -> Tensor:
         played = blues.in_use()
-        return respond(blues, lambda red: -expected(game, red, played).red, game.passive_red())
+        return respond(RED, blues, lambda red: -expected(game, red, played).red, game.passive_red())
 
     return double_oracle(
         lambda red, blue: game(red, blue).value, respond_red, respond_blue, game.passive_red(), found[0], rounds

@@ -7,14 +7,17 @@ the ranks that its rows hold, where scikit-learn sorts the rows and tries them a
 import math
 from typing import NamedTuple
 
-import numba
 import numpy as np
-import torch
-from joblib import Parallel, delayed
 from numpy import ndarray
 
+from aegislib.compiling import compiled, in_threads
+
 PLACES = 32
-compiled = numba.njit(nogil=True, cache=True)
+TREES_AT_ONCE = 10
+# A row is summed as two integers, which is quicker than four floats. Their high bits hold its weighted targets, rounded
+# to TARGET_BITS. The low bits of the first hold its weight, and of the second 1, so there must be under 2 ** 20 rows.
+LOW_BITS, TARGET_BITS = 20, 22
+COUNTS = 2**LOW_BITS - 1
 
 
 class Forest(NamedTuple):
@@ -54,13 +57,12 @@ def fit_forest(x: ndarray, y: ndarray, *, trees: int, depth: int, leaf: int, see
     kinds = {"feature": np.uint32, "threshold": np.float32, "left": np.uint32, "weight": float}
     forest = Forest(**{name: np.zeros(shape, kind) for name, kind in kinds.items()}, value=np.zeros((*shape, 2)))
     states, tried = np.random.SeedSequence(seed).generate_state(trees, np.uint64), max(1, math.isqrt(len(columns)))
-    threads = torch.get_num_threads()
 
-    def grow(first: int) -> None:
-        for k in range(first, trees, threads):
+    def grow(some: slice) -> None:
+        for k in range(trees)[some]:
             _grow(columns, ranks, y, depth, leaf, tried, states[k : k + 1], *(part[k] for part in forest))
 
-    Parallel(threads, backend="threading")(map(delayed(grow), range(threads)))
+    in_threads(grow, trees, TREES_AT_ONCE)
     return forest
 
 
@@ -83,11 +85,19 @@ def _below(limit: int, state: ndarray) -> int:
 
 
 @compiled
-def _best_cut(ranks: ndarray, rows: ndarray, sums: ndarray, leaf: int, held: ndarray, bins: ndarray) -> tuple:
+def _worth(one: int, two: int) -> float:
+    """Of some rows, from their sums: the squared error that their mean explains."""
+    return (float(one >> LOW_BITS) ** 2 + float(two >> LOW_BITS) ** 2) / (one & COUNTS)
+
+
+@compiled
+def _best_cut(
+    ranks: ndarray, rows: ndarray, sums: ndarray, total: tuple, leaf: int, held: ndarray, bins: ndarray
+) -> tuple:
     """For one feature: the best split's score and the lowest rank that goes right. The score is 0 if no split leaves
     `leaf` rows on each side, and -1 if the feature is constant.
 
-    sums: (rows, 4), each row's two weighted targets, its weight, and 1. held, bins: space to work in.
+    sums: (rows, 2), each row's two integers. total: their sums. held, bins: space to work in.
     """
     least, most = ranks[rows[0]], ranks[rows[0]]
     for k in range(len(rows)):
@@ -100,20 +110,16 @@ def _best_cut(ranks: ndarray, rows: ndarray, sums: ndarray, leaf: int, held: nda
     bins[:used] = 0
     for k in range(len(rows)):
         own = np.uint32(np.int64(held[k] - least) * scale >> 32)
-        for part in range(4):
-            bins[own, part] += sums[k, part]
-    for place in range(1, used):
-        for part in range(4):
-            bins[place, part] += bins[place - 1, part]
+        bins[own, 0] += sums[k, 0]
+        bins[own, 1] += sums[k, 1]
 
-    first, second, weight, count = bins[used - 1, 0], bins[used - 1, 1], bins[used - 1, 2], bins[used - 1, 3]
-    best, chosen = 0.0, 0
+    best, chosen, one, two = 0.0, 0, 0, 0
     for place in range(used - 1):
-        if leaf <= bins[place, 3] <= count - leaf:
-            a, b, w = bins[place, 0], bins[place, 1], bins[place, 2]
-            score = (a * a + b * b) / w + ((first - a) ** 2 + (second - b) ** 2) / (weight - w)
-            if score > best:
-                best, chosen = score, place
+        one, two = one + bins[place, 0], two + bins[place, 1]
+        count = two & COUNTS
+        score = _worth(one, two) + _worth(total[0] - one, total[1] - two)
+        better = (score > best) & (leaf <= count) & (count <= len(rows) - leaf)
+        best, chosen = (score if better else best), (place if better else chosen)
     return best, least + (((chosen + 1) << 32) + scale - 1) // scale
 
 
@@ -127,7 +133,7 @@ def _partition(column: ndarray, ranks: ndarray, cut: int, rows: ndarray, sums: n
         below = max(below, column[row] if goes_left else below)
         above = min(above, above if goes_left else column[row])
         rows[k], rows[front] = rows[front], row
-        for part in range(3):
+        for part in range(2):
             sums[k, part], sums[front, part] = sums[front, part], sums[k, part]
         front += goes_left
     middle = np.float32(below / 2 + above / 2)
@@ -150,39 +156,44 @@ def _grow(
     weight: ndarray,
 ) -> None:
     """Fill one tree's arrays from a bootstrap sample. Each node owns a stretch of `rows` and `sums`."""
-    draws = np.zeros(len(y))
+    draws = np.zeros(len(y), np.int64)
     for _ in range(len(y)):
         draws[_below(len(y), state)] += 1
     rows = np.flatnonzero(draws).astype(np.uint32)
-    sums = np.ones((len(rows), 4))
+    sums, lowest = np.empty((len(rows), 2), np.int64), y.min()
+    scale = 2**TARGET_BITS / max(y.max() - lowest, 1e-30)
     for k, row in enumerate(rows):
-        sums[k, 0], sums[k, 1], sums[k, 2] = draws[row] * y[row, 0], draws[row] * y[row, 1], draws[row]
-    held, bins, order = np.empty(len(rows), np.uint32), np.empty((PLACES, 4)), np.arange(len(columns))
+        sums[k, 0] = (draws[row] * int((y[row, 0] - lowest) * scale) << LOW_BITS) + draws[row]
+        sums[k, 1] = (draws[row] * int((y[row, 1] - lowest) * scale) << LOW_BITS) + 1
+    held, bins, order = np.empty(len(rows), np.uint32), np.empty((PLACES, 2), np.int64), np.arange(len(columns))
 
-    waiting, size = [(0, 0, len(rows), 0)], 1
+    waiting, size = [(0, 0, len(rows), 0, 0)], 1
     while waiting:
-        node, start, end, level = waiting.pop()
-        first, second, total = 0.0, 0.0, 0.0
+        node, start, end, level, constant = waiting.pop()  # the first `constant` of `order` do not vary here
+        one, two = 0, 0
         for k in range(start, end):
-            first, second, total = first + sums[k, 0], second + sums[k, 1], total + sums[k, 2]
-        value[node, 0], value[node, 1], weight[node] = first / total, second / total, total
+            one, two = one + sums[k, 0], two + sums[k, 1]
+        weight[node] = one & COUNTS
+        value[node, 0] = lowest + (one >> LOW_BITS) / weight[node] / scale
+        value[node, 1] = lowest + (two >> LOW_BITS) / weight[node] / scale
         if level == depth or end - start < 2 * leaf:
             continue
         own_rows, own_sums = rows[start:end], sums[start:end]
-        best, cut, varied = (first * first + second * second) / total * (1 + 1e-12), 0, 0
-        for k in range(len(order)):  # a constant feature does not count as tried
+        best, cut, varied = _worth(one, two) * (1 + 1e-12), 0, 0
+        while varied < tried and constant + varied < len(order):
+            k = constant + varied
             other = k + _below(len(order) - k, state)
             order[k], order[other] = order[other], order[k]
-            score, rank = _best_cut(ranks[order[k]], own_rows, own_sums, leaf, held, bins)
+            score, rank = _best_cut(ranks[order[k]], own_rows, own_sums, (one, two), leaf, held, bins)
             if score > best:
                 best, cut, feature[node] = score, rank, order[k]
-            varied += score >= 0
-            if varied == tried:
-                break
+            if score < 0:
+                order[k], order[constant] = order[constant], order[k]
+            constant, varied = constant + (score < 0), varied + (score >= 0)
         if cut:
             front, threshold[node] = _partition(columns[feature[node]], ranks[feature[node]], cut, own_rows, own_sums)
-            waiting.append((size, start, start + front, level + 1))
-            waiting.append((size + 1, start + front, end, level + 1))
+            waiting.append((size, start, start + front, level + 1, constant))
+            waiting.append((size + 1, start + front, end, level + 1, constant))
             left[node], size = size, size + 2
 
 

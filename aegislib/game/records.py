@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from aegislib.flows.dataset import Dataset, dataset_of
-from aegislib.flows.labels import families
+from aegislib.flows.labels import BENIGN, families
 from aegislib.flows.schema import schema_of
 from aegislib.flows.splits import TEST, TRAIN, VALIDATION
-from aegislib.flows.windows import Windows, group_windows, window_features
+from aegislib.flows.windows import HostSeconds, Windows, group_windows, window_features
 from aegislib.threats.budget import Budget
 from aegislib.threats.edits import Edits
+from aegislib.threats.window_edits import WindowEdits
 
 SHARES = (0.6, 0.2)  # the paper's split
 RED_BUDGET = Budget(reshape=1)  # red's controls only add to a flow
@@ -42,6 +43,35 @@ class Records:
     @cached_property
     def family(self) -> np.ndarray:
         return self.leaders().about["family"].to_numpy()
+
+    @property
+    def always_alerts(self) -> np.ndarray:
+        """A flow that lacks a measurement alerts whatever its score. Its window does not."""
+        return self.leaders().about["damaged"].to_numpy() & (self.windows is None)
+
+    @property
+    def attacks(self) -> "Records":
+        return self[np.flatnonzero(self.family != BENIGN)]
+
+    @property
+    def benign(self) -> "Records":
+        return self[np.flatnonzero(self.family == BENIGN)]
+
+    def distinct(self) -> tuple["Records", np.ndarray]:
+        """As `Dataset.distinct`. Windows are all taken to differ."""
+        if self.windows is not None:
+            return self, np.arange(len(self.family))
+        flows, place = self.flows.distinct()
+        return replace(self, flows=flows), place
+
+    def under(self, budget: Budget) -> tuple[Edits, Tensor]:
+        """The threat model of a policy on such records, and these records as its rows."""
+        schema, clock = self.threat.schema, self.threat.clock
+        if self.windows is None:
+            return Edits(schema, budget, clock), self.flows.rows
+        features, threat = self.features().double(), WindowEdits(replace(schema, context=HostSeconds()), budget, clock)
+        rows = torch.cat([torch.arange(len(features))[:, None], features], 1)
+        return threat.among(self.flows.rows, rows[self.windows.owner], torch.tensor(self.flows.is_attack)), rows
 
     def __getitem__(self, chosen: np.ndarray) -> "Records":
         """chosen: distinct record numbers."""

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from aegislib.game.forest import Forest, fit_forest
@@ -24,19 +23,19 @@ class Surrogate:
     seen: list[np.ndarray] = field(default_factory=list)
     forest: Forest = field(init=False)
 
-    def add(self, pairs: Tensor, payoffs: Tensor) -> None:
-        """pairs: (k, 2 dim), red then blue. payoffs: (k, 2)."""
-        self.seen.append(torch.cat([pairs, payoffs], 1).float().cpu().numpy())
+    def add(self, evaluated: np.ndarray) -> None:
+        """(k, inputs + 2), float32: red's strategy, blue's, and their two payoffs."""
+        self.seen.append(evaluated)
 
     def fit(self) -> None:
         self.seen = [np.concatenate(self.seen)[-self.window :]]
         pairs, payoffs = self.seen[0][:, :-2], self.seen[0][:, -2:]
         self.forest = fit_forest(pairs, payoffs, trees=self.trees, depth=self.depth, leaf=self.leaf, seed=self.seed)
 
-    def predict(self, pairs: Tensor, side: int) -> tuple[Tensor, Tensor]:
+    def predict(self, pairs: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the spread across trees of one side's payoff, each (k,)."""
-        votes = self.forest.votes(pairs.float().cpu().numpy())[..., side]
-        return torch.tensor(votes.mean(0)).to(pairs), torch.tensor(votes.std(0)).to(pairs)
+        votes = self.forest.votes(pairs)[..., side]
+        return votes.mean(0), votes.std(0)
 
 
 def worth_evaluating(mean: Tensor, spread: Tensor, *, kappa: float, tau: float, sigma_max: float) -> Tensor:

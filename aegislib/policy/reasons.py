@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch import Tensor
 
-from aegislib.detectors.trees import LEAF, MAX_LEAVES, Trees, packed
+from aegislib.detectors.naming import naming_tree
+from aegislib.detectors.trees import Trees
 from aegislib.flows.counts import KINDS
 from aegislib.flows.parsing import PROTOCOLS
 from aegislib.flows.schema import Schema
@@ -69,13 +70,8 @@ class Explainer:
     @classmethod
     def fitted(cls, schema: Schema, benign: Tensor, attacks: Tensor, family: pd.Series, flows: np.ndarray) -> Self:
         """benign, attacks: features. family, flows: each attack row's family, and the flows that it stands for."""
-        from sklearn.tree import DecisionTreeClassifier
-
-        model = DecisionTreeClassifier(criterion="entropy", max_leaf_nodes=MAX_LEAVES, random_state=0)
-        tree = model.fit(attacks.numpy(), family.astype("str"), sample_weight=flows).tree_
-        feature = np.where(tree.children_left < 0, LEAF, tree.feature)
-        arrays = (feature, tree.threshold, tree.children_left, tree.children_right, tree.value[:, 0].argmax(1))
-        return cls(schema, benign.median(0).values, model.classes_.tolist(), packed([arrays], logistic=False))
+        numbers, names = pd.factorize(family.astype("str"), sort=True)
+        return cls(schema, benign.median(0).values, names.tolist(), naming_tree(attacks, numbers, flows))
 
     @cached_property
     def _family_names(self) -> pa.Array:

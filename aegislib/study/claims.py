@@ -2,11 +2,11 @@
 
 A claimed lead or loss is reproduced if ours has its sign, is significant (Wilcoxon, Holm over datasets, 0.05) and
 is at least half its size on every dataset; partly if it is significant on some, or smaller. A claimed level is
-reproduced if ours is within 2 points of it or better, and a time or ratio if within 20% or better.
-Only a paper's own claims count for or against it.
+reproduced if ours is within 2 points of it or better, and a time or ratio if within 20% or better. A level that
+doing nothing also reaches is not the method's doing. Only a paper's own claims count for or against it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,13 +16,15 @@ from aegislib.study.effects import bootstrap_interval
 from aegislib.study.run import Run
 from aegislib.study.statistics import holm, wilcoxon_p
 
-REPRODUCED, PARTLY, NOT_REPRODUCED, NOT_TESTABLE, DRAWN = VERDICTS = (
+REPRODUCED, PARTLY, NOT_REPRODUCED, UNEARNED, NOT_TESTABLE, DRAWN = VERDICTS = (
     "reproduced",
     "partly",
     "not reproduced",
+    "reached without the method",
     "not testable",
     "drawn",
 )
+ATTACKED = "x"  # ends the id of a claim that is judged a second time, on detection under attack
 # The rows that are not a paper's own claims. A4d repeats A8b.
 KINDS = {
     "admitted": "A6b A7b A7c A12a",
@@ -61,14 +63,33 @@ def lead(id: str, item: str, paper: float | None, differences: Mapping[str, Any]
 
 
 def level(
-    id: str, item: str, paper: float, values: Mapping[str, Any], *, lower_is_better: bool = False, ratio: bool = False
+    id: str,
+    item: str,
+    paper: float,
+    values: Mapping[str, Any],
+    *,
+    lower_is_better: bool = False,
+    ratio: bool = False,
+    untuned: Mapping[str, Any] | None = None,
 ) -> Claim:
-    """values: in the paper's unit (percent, unless it is a time or a `ratio`), for each dataset."""
+    """values: in the paper's unit (percent, unless it is a time or a `ratio`), for each dataset. untuned: the same,
+    for doing nothing."""
     slack, sign = 0.2 * paper if ratio else 2, -1 if lower_is_better else 1
-    met = [bool(sign * (np.mean(each) - paper) >= -slack) for each in values.values()]
-    return Claim(
-        id, item, f"{paper:g}", "; ".join(map(with_interval, values.values())), "; ".join(values), _verdict(met, met)
-    )
+
+    def met(table: Mapping[str, Any]) -> list[bool]:
+        return [bool(sign * (np.mean(each) - paper) >= -slack) for each in table.values()]
+
+    ours, verdict = "; ".join(map(with_interval, values.values())), _verdict(met(values), met(values))
+    if untuned is not None:
+        ours += f" (no tuning: {'; '.join(f'{np.mean(each):.3g}' for each in untuned.values())})"
+        verdict = UNEARNED if any(met(values)) and np.less_equal(met(values), met(untuned)).all() else verdict
+    return Claim(id, item, f"{paper:g}", ours, "; ".join(values), verdict)
+
+
+def both_ways(claims: Callable[[str], list[Claim]]) -> list[Claim]:
+    """`claims` of "detection", and again of "attacked detection". The BRC paper does not say which it reports."""
+    again = claims("attacked detection")
+    return claims("detection") + [c._replace(id=c.id + ATTACKED, item=f"{c.item}, under attack") for c in again]
 
 
 def holds(id: str, item: str, paper: str, ours: str, data: str, checks: Any) -> Claim:
@@ -88,7 +109,9 @@ def drawn(id: str, item: str) -> Claim:
 def with_kinds(table: pd.DataFrame) -> pd.DataFrame:
     """Rows by id, with their `kind`. Our questions get an answer in place of a verdict, and context gets neither."""
     kinds = {id: kind for kind, ids in KINDS.items() for id in ids.split()}
-    kind = pd.Series([kinds.get(id, "claim") for id in table.index], table.index)
+    kind = pd.Series(
+        [kinds.get(id, "attacked" if id.endswith(ATTACKED) else "claim") for id in table.index], table.index
+    )
     verdict = table["verdict"].mask(kind == "ours", table["verdict"].map(FINDINGS))
     verdict = verdict.mask(kind == "admitted", "the paper says so itself").mask(kind == "context", "not counted")
     return table.assign(verdict=verdict, kind=kind)

@@ -17,6 +17,11 @@ class Profile(NamedTuple):
     flows: tuple[str, ...]
     more_flows: tuple[str, ...] = ()
 
+    @property
+    def games(self) -> tuple[str, ...]:
+        """The datasets of the BRC study. The last is its multi-stage trace."""
+        return self.flows + tuple(name for name in self.more_flows if name == "iot23-sample")
+
 
 MORE_FLOWS = ("nf-unsw-sample", "nf-botiot-sample", "iot23-sample", "zeek-days")
 WHOLE_LOGS = ("simulated", "zeek-days", "iot23-sample", "ctu13-sample", "ctu13")  # in which flows can be counted

@@ -120,7 +120,7 @@ class _Sample(NamedTuple):
     def raised(self, value: Tensor, by: Tensor) -> "_Sample":
         """With one of its values raised. Its least and largest are left to the caller."""
         count = self.count.clamp(min=1)
-        squares = by * (2 * (value - self.mean) + by * (1 - 1 / count))
+        squares = by * (2 * (value - self.mean) + by * (1 - 1 / count)) * (count > 1)  # one value has no spread
         return self._replace(mean=self.mean + by / count, variance=self.variance + squares / (count - 1).clamp(min=1))
 
     def columns(self, side: str) -> Columns:
