@@ -128,6 +128,14 @@ def test_the_search_delays_no_flow_past_its_meters_timeout():
     assert [seconds("netflow", **counts(6, 1e6, n, 1, 400, 60)) for n in (2, 9)] == [60, 120]
 
 
+def test_a_lone_gap_has_no_spread_however_it_is_lengthened(flows):
+    """Rounding would leave a trace, which differs between devices and which a tree could split on."""
+    schema, rows = as_rows(flows[flows["fwd_packets"] + flows["bwd_packets"] == 2])
+    threat = Edits(schema)
+    moves = torch.tensor([threat.move(delay=share, jitter=0.37) for share in np.linspace(0, 1, 50)])
+    assert len(rows) > 20 and not threat.columns_after(rows, moves[None])["iat_std"].any()
+
+
 def test_reshaping_shrinks_payload_and_never_headers():
     threat, row = one_flow("zeek", Budget(), **counts(6, 8e6, 4, 4, 160 + 500, 160))
     least = after(threat, row, send_less=1, smaller_reply=1, speed=1)

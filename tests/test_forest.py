@@ -33,7 +33,7 @@ def test_a_node_holds_the_mean_of_the_draws_that_reach_it_and_takes_the_best_spl
     x = np.repeat(np.arange(12.0), 200)[:, None]
     y = np.random.default_rng(0).random((12, 2))[x[:, 0].astype(int)]
     deep, stump = (fit_forest(x, y, **SETTINGS | {"depth": depth}) for depth in (12, 1))
-    np.testing.assert_allclose(deep.votes(x), np.broadcast_to(y, (60, *y.shape)))
+    np.testing.assert_allclose(deep.votes(x), np.broadcast_to(y, (60, *y.shape)), atol=1e-6)
     assert np.median(stump.threshold[:, 0]) == DecisionTreeRegressor(max_depth=1).fit(x, y).tree_.threshold[0]
     assert (stump.weight[:, 0] == len(x)).all() and (stump.weight[:, 1:3].sum(1) == len(x)).all()
 

@@ -1,4 +1,5 @@
 import io
+import itertools
 import socket
 from dataclasses import replace
 
@@ -12,15 +13,17 @@ from scipy import stats
 import aegislib
 from aegislib.cli import main
 from aegislib.flows.windows import NAMES, group_windows, window_features
-from aegislib.game.arena import EPISODE, LEVELS, build_arena, level_moves, stage_families
-from aegislib.game.coevolution import Settings, brc_ashade_rf
+from aegislib.game.arena import LEVELS, MAX_FPR, OTHERS, PERIODS, build_arena, family_numbers, level_moves, playing_families
+from aegislib.game.coevolution import Settings, _Contest, brc_ashade_rf
 from aegislib.game.double_oracle import double_oracle, maximin, solve_game
-from aegislib.game.emulator import MAX_FPR, Emulator
-from aegislib.game.export import blue_detector, blue_policy
+from aegislib.game.emulator import BLUE, RED, Emulator
+from aegislib.game.export import blue_detectors, blue_policy
 from aegislib.game.opponents import Mixture, best_response, expected, play
 from aegislib.game.records import Replay
+from aegislib.game.stages import STAGES, stage_of
 from aegislib.game.surrogate import Surrogate, worth_evaluating
 from aegislib.study.contests import contest
+from aegislib.study.judging import judge, judge_exported
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +42,8 @@ def game(arena):
 
 
 def random_policies(game, n, seed=0):
-    return torch.rand(2, game.runs, n, game.dim, generator=torch.Generator().manual_seed(seed))
+    draws = torch.Generator().manual_seed(seed)
+    return [torch.rand(game.runs, n, len(low), generator=draws) for low, _ in game.boxes]
 
 
 def test_window_features_by_hand():
@@ -86,40 +90,72 @@ def test_records_keep_their_windows_when_edited_or_taken_apart(parts):
     assert torch.equal(records[np.array([7, 2])].features(), records.features()[[7, 2]])
 
 
-def test_an_episode_has_enough_records_and_every_stage_has_a_family(arena):
-    assert arena["test/log_odds"].shape[0] == LEVELS**3 and arena["test/log_odds"][0].numel() >= EPISODE
-    assert stage_families(["Portscan", "Mystery"])[[0, 2, 6]].tolist() == [[True, False], [True, True], [False, True]]
+@pytest.mark.parametrize(
+    ("family", "stage"),
+    [
+        ("Infiltration - Portscan", "reconnaissance"),
+        ("Infiltration", "installation"),
+        ("Botnet", "command and control"),
+        ("C&C", "command and control"),
+        ("PartOfAHorizontalPortScan", "reconnaissance"),
+        ("flow=From-Botnet-V42-UDP-DNS", "reconnaissance"),
+        ("flow=From-Botnet-V42-TCP-Established-HTTP-Binary-Download-9", "installation"),
+        ("flow=From-Botnet-V42-TCP-CC6-Plain-HTTP-Encrypted-Data", "command and control"),
+        ("flow=From-Botnet-V42-TCP-Attempt-SPAM", "actions on objectives"),
+        ("Mystery", "actions on objectives"),
+    ],
+)
+def test_a_family_has_one_stage(family, stage):
+    assert list(STAGES)[stage_of(family)] == stage
 
 
 @pytest.mark.parametrize("windows", [False, True])
-def test_the_emulator_agrees_with_the_exported_detector_on_every_benign_record(windows):
-    """Thousands of benign records, and thresholds as uneven as the optimizers can make them."""
-    parts = Replay.of(aegislib.simulate_flows(20_000), windows=windows).split(0)
-    arena = build_arena(*parts, 0)
+def test_the_emulator_agrees_with_the_exported_detector_on_every_record(windows):
+    """Thousands of records, a family that is too small to play alone, rows that lack a measurement, and thresholds as
+    uneven as the optimizers can make them."""
+    flows = aegislib.simulate_flows(20_000)
+    flows.loc[flows.index[flows["label"] == "Beacon"][::200], "label"] = "Rare"
+    flows.loc[::400, "fwd_bytes"] = np.nan
+    parts = Replay.of(flows, windows=windows).split(0)
+    arena, names, attacks = build_arena(*parts, 0), playing_families(*parts), parts[2].attacks
     game = Emulator([arena], "test")
-    validation, test = (part[np.flatnonzero(part.family == "benign")].features() for part in parts[1:])
-    assert len(test) > 1500
-    blues = random_policies(game, 12)[1]
-    for blue in (*blues.split(1, 1), *blues.round().split(1, 1)):
-        detector, outcome = blue_detector(arena, blue[0, 0]), game(game.passive_red(), blue)
+    assert names[-1] == OTHERS and len(parts[2].benign.family) > 1500 and attacks.always_alerts.any() != windows
+    red, blues = random_policies(game, 6)
+    blues, family = torch.cat([blues, blues.round()], 1), family_numbers(attacks, names)
+    edit = ((red[0, 0].view(-1, 4)[:, :3] * LEVELS).long() @ torch.tensor([LEVELS**2, LEVELS, 1]))[family]
+    edited = attacks.features(level_moves())[torch.arange(len(edit)), edit]
+    quiet, attacked = game(game.passive_red(), blues), game(red[:, :1], blues)
+    for k, detector in enumerate(blue_detectors(arena, blues[0])):
 
-        def alerts(x, detector=detector):
-            return (detector.score(x) > detector.threshold).float()
+        def alerts(records, x=None, detector=detector):
+            return (detector.score(records.features() if x is None else x) > 0).numpy() | records.always_alerts
 
-        by_family = alerts(arena["test/features"].flatten(0, 1)).view(game.dim - 3, -1).mean(1)
-        torch.testing.assert_close(outcome.by_family[0, 0], by_family)
-        assert outcome.false_positives.item() == pytest.approx(alerts(test).mean().item())
-        assert alerts(validation).mean() <= MAX_FPR
+        assert quiet.detection[0, k].item() == pytest.approx(alerts(attacks).mean())
+        assert quiet.false_positives[0, k].item() == pytest.approx(alerts(parts[2].benign).mean())
+        by_family = pd.Series(alerts(attacks, edited)).groupby(family).mean()
+        np.testing.assert_allclose(attacked.by_family[0, k, by_family.index.tolist()], by_family, rtol=1e-6)
+        assert alerts(parts[1].benign).mean() <= MAX_FPR
+    assert quiet.detection.std() > 0.01 and (attacked.detection < quiet.detection).any()
 
 
-def test_a_crowd_of_mildly_suspicious_records_cannot_hide_behind_the_most_suspicious(arena):
-    """The 300 highest records are one family's. The other 30,000, of another, lie just below them."""
-    odds, family = torch.linspace(1, 0, 30_300), (torch.arange(30_300) >= 300).to(torch.uint8)
-    game = Emulator([arena | {"validation/benign_odds": odds, "validation/benign_family": family}])
-    blue = game.untuned_blue()
-    blue[..., 3:5] = torch.tensor([1.0, 0])
-    true_rate = (odds > game.thresholds(blue)[0, 0, family.long()]).float().mean()
-    assert 0.009 < true_rate <= MAX_FPR and game(game.passive_red(), blue).false_positives == true_rate
+def test_the_periods_share_out_the_records(arena):
+    whole, periods = Emulator([arena]), [Emulator([arena], period=k) for k in range(PERIODS)]
+    red, blue = random_policies(whole, 20)
+    mean = torch.stack([game(red, blue).detection for game in periods]).mean(0)
+    torch.testing.assert_close(mean, whole(red, blue).detection, atol=0.01, rtol=0)
+    assert not torch.equal(periods[0].shares, periods[1].shares)
+
+
+def test_a_run_meets_each_later_game_in_turn(arena):
+    first, second = (Emulator([arena], period=k) for k in (0, 1))
+    settings = Settings(population=8, generations=10, surrogate=False, coevolve=False)
+    steady, drifting = (brc_ashade_rf(first, settings, later=later).history for later in ([], [second]))
+    assert (steady["blue_payoff"] == drifting["blue_payoff"]).tolist() == [True] * 5 + [False] * 5
+
+
+def test_an_arena_needs_both_classes_in_every_part(parts):
+    with pytest.raises(aegislib.InputError, match="the test records must include"):
+        build_arena(*parts[:2], parts[2].benign, 0)
 
 
 def test_alerting_on_everything_is_not_on_offer(game):
@@ -137,21 +173,50 @@ def test_the_game_is_equivalent_to_a_zero_sum_one(game):
 
 @pytest.mark.parametrize("side", [0, 1])
 def test_every_coordinate_has_a_benefit_and_a_cost(arena, side):
-    """Moving it one way helps in some games and hurts in others.
-
-    A low threshold costs false alarms, so each family is given some benign look-alikes.
-    """
-    lookalikes = torch.arange(len(arena["validation/benign_family"])) % len(arena["thresholds"])
-    game = Emulator([arena | {"validation/benign_family": lookalikes}])
-    policies = random_policies(game, 2000)
-    for coordinate in range(game.dim):
+    """Moving it one way helps in some games and hurts in others."""
+    game = Emulator([arena])
+    policies, mixed = random_policies(game, 2000), []
+    for coordinate in range(policies[side].shape[2]):
         payoffs = []
-        for value in (0.0, 0.9) if side else (0.3, 0.5):
-            moved = policies.clone()
-            moved[side, ..., coordinate] = value
+        for value in (0.1, 0.9):
+            moved = [each.clone() for each in policies]
+            moved[side][..., coordinate] = value
             payoffs.append(game(*moved)[side])
         change = payoffs[1] - payoffs[0]
-        assert change.min() < -1e-5 and change.max() > 1e-5, coordinate
+        mixed.append(bool(change.min() < -1e-5 and change.max() > 1e-5))
+    if side == BLUE:  # a threshold has a cost only where benign records resemble its family
+        assert all(mixed[:3]) and any(mixed[3:])
+    else:  # an edit has a benefit only where it evades
+        assert np.reshape(mixed, (-1, 4)).any(0).all()
+
+
+def test_a_best_response_beats_no_tuning_on_test_records_and_chance_loses(arena):
+    """The positive controls, in the leading term of the payoff as well as in the whole."""
+    game, test = Emulator([arena]), Emulator([arena], "test")
+    red = aegislib.minimize(
+        lambda red: -game(red, game.untuned_blue()).red, *game.boxes[RED], method="jade", evaluations=3000
+    ).x[:, None]
+    blue = aegislib.minimize(lambda blue: -game(red, blue).blue, *game.boxes[BLUE], method="jade", evaluations=3000).x
+    tuned, untuned, chance = (
+        test(red, each) for each in (blue[:, None], game.untuned_blue(), random_policies(game, 300)[BLUE])
+    )
+    assert tuned.blue > untuned.blue > chance.blue.mean()
+    assert tuned.stage_detection.sum() > untuned.stage_detection.sum() > chance.stage_detection.sum(2).mean()
+
+
+def test_reds_first_scores_are_against_blues_first_champion(game):
+    red, blue = _Contest(game, Settings(population=12, surrogate=False), 0).sides
+    torch.testing.assert_close(-red.loss, game(red.x, blue.champion).red)
+
+
+def test_the_attacked_detection_is_the_least_of_all_edits_and_reshaping_does_more(arena, parts):
+    game = Emulator([arena], "test")
+    blue = random_policies(game, 1)[BLUE]
+    steps = (torch.tensor(list(itertools.product(range(LEVELS), repeat=3))) + 0.5) / LEVELS
+    reds = torch.nn.functional.pad(steps, (0, 1), value=0.5).repeat(1, game.families)[None]
+    least = 100 * (game(reds, blue).by_family.amin(1) * game.shares).sum()
+    judged, real = judge([arena], Mixture.evenly(blue), 0).iloc[0], judge_exported(arena, parts[2], blue[0], 0).iloc[0]
+    assert judged["attacked detection"] == pytest.approx(least.item()) and real["worst case"] < least < real["detection"]
 
 
 def test_no_policy_is_best_against_everything(game):
@@ -173,22 +238,22 @@ def test_the_filter_passes_three_in_ten_and_anything_uncertain():
 
 
 def test_the_surrogate_forgets():
-    x, surrogate = torch.rand(400, 4, generator=torch.Generator().manual_seed(0)), Surrogate(0, window=400, trees=10)
-    surrogate.add(x, 9 + x[:, :2])
-    surrogate.add(x, x[:, :2])
+    x, surrogate = np.random.default_rng(0).random((400, 4), np.float32), Surrogate(0, window=400, trees=10)
+    surrogate.add(np.c_[x, 9 + x[:, :2]])
+    surrogate.add(np.c_[x, x[:, :2]])
     surrogate.fit()
     mean, spread = surrogate.predict(x, 1)
-    assert (mean - x[:, 1]).abs().mean() < 0.1 and (spread > 0).all()
+    assert np.abs(mean - x[:, 1]).mean() < 0.1 and (spread > 0).all()
 
 
 @pytest.mark.parametrize("changes", [{}, {"surrogate": False}, {"rescore": True}])
 def test_true_evaluations_are_counted_exactly(game, changes):
-    result = brc_ashade_rf(game, Settings(population=12, evaluations=150, **changes))
+    result = brc_ashade_rf(game, Settings(population=12, evaluations=300, **changes))
     last = result.history.groupby("run").last()
-    assert (last["blue_spent"] == 150).all() and (last["red_spent"] <= 150).all()
+    assert (last["blue_spent"] == 300).all() and (last["red_spent"] <= 300).all()
     for surrogate, (_, row) in zip(result.surrogates, last.iterrows(), strict=False):
         assert sum(map(len, surrogate.seen)) == row["blue_spent"] + row["red_spent"]
-    assert (last["generation"] > 150 / 12).all() == (not changes)
+    assert (last["generation"] > 300 / 12).all() == (not changes)
 
 
 def test_stagnation_stops_a_run_and_only_rescoring_lets_a_payoff_fall(game):
@@ -209,7 +274,7 @@ def test_tuning_beats_the_default_and_a_best_response_beats_chance(game):
     assert (tuned.spent[:, -1] == 600).all() and (famed.spent[:, -1] == 600).all() and famed.path.shape[1] == 6
     blue = Mixture.evenly(tuned.path[:, -1:])
     assert (
-        best_response(game, blue, evaluations=3000, seed=0).red[:, 0]
+        best_response(game, blue, seed=0).red[:, 0]
         >= expected(game, random_policies(game, 500)[0], blue).red.amax(1)
     ).all()
 
@@ -232,7 +297,7 @@ def test_double_oracle_solves_rock_paper_scissors_where_champion_play_cycles():
 
 def test_double_oracle_is_harder_to_exploit_than_the_default(game):
     blues = solve_game(game, evaluations=3000, seed=0), Mixture.evenly(game.untuned_blue())
-    solved, default = (best_response(game, blue, evaluations=3000, seed=1).value for blue in blues)
+    solved, default = (best_response(game, blue, seed=1).value for blue in blues)
     assert (solved < default).all()
 
 
@@ -256,7 +321,7 @@ def test_the_blue_champion_runs_under_aegis_score(arena, parts, flows, tmp_path)
     )
     assert [figures["false_positive_rate"], figures["clean_recall"]] == pytest.approx(by_label.tolist())
     assert figures["certified_recall"] == 0 < figures["worst_case_recall"] < figures["clean_recall"]
-    still = aegislib.evaluate(policy, flows, pad=0, packets=0, delay=0, queries=32)
+    still = aegislib.evaluate(policy, flows, pad=0, packets=0, delay=0, reshape=1, queries=32)
     assert still["worst_case_recall"] == pytest.approx(still["clean_recall"])
     benign = flows[flows["label"] == "BENIGN"]
     assert 0.02 < aegislib.calibrate(policy, benign, max_fpr=0.05).score(benign)["alert"].mean() <= 0.05

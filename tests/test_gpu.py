@@ -102,10 +102,10 @@ def test_tune_finds_the_gpu_and_returns_a_policy_for_the_cpu(policy, flows, cuda
 
 def test_emulator(arena, cuda):
     here, there = Emulator([arena]), Emulator([arena], device=cuda)
-    policies = torch.rand(2, 1, 100, here.dim, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(there(*policies.to(cuda)).value.cpu(), here(*policies).value, atol=1e-4, rtol=0)
+    red, blue = (torch.rand(1, 100, len(low), generator=torch.Generator().manual_seed(0)) for low, _ in here.boxes)
+    torch.testing.assert_close(there(red.to(cuda), blue.to(cuda)).value.cpu(), here(red, blue).value, atol=1e-4, rtol=0)
     assert brc_ashade_rf(there, Settings(generations=3)).blue.is_cuda
-    assert best_response(there, solve_game(there, evaluations=200, seed=0), evaluations=100, seed=0).red.is_cuda
+    assert best_response(there, solve_game(there, evaluations=200, seed=0), seed=0).red.is_cuda
 
 
 def test_the_mock_enforces_cudas_rules(card):

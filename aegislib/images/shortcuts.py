@@ -11,6 +11,7 @@ from aegislib.images.fast_layers import FastInputGradients
 from aegislib.images.models import Model
 
 SIZEABLE = 20_000  # weights, from which half precision pays off
+GPU_VALUES = 1 << 21  # of input. Below it a GPU waits for Python, and the shortcuts' own calls cost more than they save
 # The share of the true gradient's length, summed over inputs, that a step along the shortcut's signs must gain.
 EXACT, ROUGH = 0.999, 0.9
 
@@ -24,6 +25,8 @@ class Shortcuts(NamedTuple):
 
 def likely_shortcuts(model: Any, x: Tensor, eps: float) -> Shortcuts:
     """Half precision needs a sizeable network, hardware that has it, and a ball that it can resolve."""
+    if x.is_cuda and x.numel() < GPU_VALUES:
+        return Shortcuts(False, False)
     sizeable = isinstance(model, nn.Module) and sum(weight.numel() for weight in model.parameters()) > SIZEABLE
     native = torch.cpu._is_avx512_bf16_supported() if x.is_cpu else x.is_cuda and torch.cuda.is_bf16_supported(False)
     return Shortcuts(True, bool(sizeable and native and x.dtype == torch.float32 and 32 * eps >= x.abs().max()))
@@ -51,6 +54,8 @@ def _gradient(model: Model, x: Tensor, y: Tensor, shortcuts: Shortcuts) -> tuple
 def checked_shortcuts(model: Model, x: Tensor, y: Tensor, likely: Shortcuts) -> Shortcuts:
     """The most of `likely` under which the model gives plain autograd's logits and gradients on these few rows."""
     plain = Shortcuts(False, False)
+    if likely == plain:
+        return plain
     try:
         logits, gradient = _gradient(model, x, y, plain)
     except RuntimeError:  # the attack itself says what is wrong
