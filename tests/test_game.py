@@ -13,7 +13,16 @@ from scipy import stats
 import aegislib
 from aegislib.cli import main
 from aegislib.flows.windows import NAMES, group_windows, window_features
-from aegislib.game.arena import LEVELS, MAX_FPR, OTHERS, PERIODS, build_arena, family_numbers, level_moves, playing_families
+from aegislib.game.arena import (
+    LEVELS,
+    MAX_FPR,
+    OTHERS,
+    PERIODS,
+    build_arena,
+    family_numbers,
+    level_moves,
+    playing_families,
+)
 from aegislib.game.coevolution import Settings, _Contest, brc_ashade_rf
 from aegislib.game.double_oracle import double_oracle, maximin, solve_game
 from aegislib.game.emulator import BLUE, RED, Emulator
@@ -143,7 +152,8 @@ def test_the_periods_share_out_the_records(arena):
     red, blue = random_policies(whole, 20)
     mean = torch.stack([game(red, blue).detection for game in periods]).mean(0)
     torch.testing.assert_close(mean, whole(red, blue).detection, atol=0.01, rtol=0)
-    assert not torch.equal(periods[0].shares, periods[1].shares)
+    assert not all(game.stages.equal(whole.stages) for game in periods)  # a stage with no records is skipped
+    assert all(best_response(game, Mixture.evenly(blue[:, :1]), 0).red.isfinite() for game in periods)
 
 
 def test_a_run_meets_each_later_game_in_turn(arena):
@@ -216,7 +226,9 @@ def test_the_attacked_detection_is_the_least_of_all_edits_and_reshaping_does_mor
     reds = torch.nn.functional.pad(steps, (0, 1), value=0.5).repeat(1, game.families)[None]
     least = 100 * (game(reds, blue).by_family.amin(1) * game.shares).sum()
     judged, real = judge([arena], Mixture.evenly(blue), 0).iloc[0], judge_exported(arena, parts[2], blue[0], 0).iloc[0]
-    assert judged["attacked detection"] == pytest.approx(least.item()) and real["worst case"] < least < real["detection"]
+    assert (
+        judged["attacked detection"] == pytest.approx(least.item()) and real["worst case"] < least < real["detection"]
+    )
 
 
 def test_no_policy_is_best_against_everything(game):
@@ -274,8 +286,7 @@ def test_tuning_beats_the_default_and_a_best_response_beats_chance(game):
     assert (tuned.spent[:, -1] == 600).all() and (famed.spent[:, -1] == 600).all() and famed.path.shape[1] == 6
     blue = Mixture.evenly(tuned.path[:, -1:])
     assert (
-        best_response(game, blue, seed=0).red[:, 0]
-        >= expected(game, random_policies(game, 500)[0], blue).red.amax(1)
+        best_response(game, blue, seed=0).red[:, 0] >= expected(game, random_policies(game, 500)[0], blue).red.amax(1)
     ).all()
 
 

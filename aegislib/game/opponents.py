@@ -106,7 +106,7 @@ def best_response(game: Emulator, blue: Mixture, seed: int) -> Outcome:
     detected = by_edit(game, blue)
     levels = torch.cartesian_prod(*[torch.arange(LEVELS, device=detected.device)] * 3)
     loss, edit = (MISSES * detected + EDIT_COST * levels.sum(1, keepdim=True) / (LEVELS - 1)).min(1)
-    above_weakest = loss - loss[:, None].masked_fill(~game.shares_a_stage, math.inf).amin(2)
+    above_weakest = (loss - loss[:, None].masked_fill(~game.shares_a_stage, math.inf).amin(2)).relu()
     leans = torch.cat([loss.new_zeros(1), torch.logspace(0, 3, 19, device=loss.device)])[:, None]
     weights = (1 - leans * above_weakest[:, None]).clamp(0, 1)[..., None]
     controls = ((levels[edit] + 0.5) / LEVELS)[:, None].expand(-1, len(leans), -1, -1)

@@ -106,9 +106,12 @@ class Replay:
     records: Records
 
     @classmethod
-    def of(cls, flows: pd.DataFrame, *, windows: bool) -> "Replay":
-        """Windows need a complete capture."""
-        data, _ = dataset_of(flows.reset_index(drop=True), families(flows), schema_of(flows))
+    def of(cls, flows: pd.DataFrame, *, windows: bool, attack_names: pd.Series | None = None) -> "Replay":
+        """Windows need a complete capture. attack_names: for each flow, the family to give it if it is an attack."""
+        family = families(flows)
+        if attack_names is not None:
+            family = family.mask(family.notna() & (family != BENIGN), attack_names)
+        data, _ = dataset_of(flows.reset_index(drop=True), family, schema_of(flows))
         return cls(Records.of(data, group_windows(flows.iloc[data.about["row"]]) if windows else None))
 
     def split(self, seed: int) -> tuple[Records, ...]:

@@ -5,7 +5,6 @@ downloads the two models.
 """
 
 import logging
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +18,7 @@ from aegislib.auditing.deployed import Deployed
 from aegislib.detectors.tree_search import EVADED, PROVED, UNDECIDED
 from aegislib.images.models import logits_in
 from aegislib.images.pgd import margin, pgd
+from aegislib.study.timing import in_turns
 from aegislib.threats.attack import scores_of, worst_moves
 from aegislib.threats.edits import Edits
 
@@ -26,8 +26,8 @@ LEFT_OUT = ["id", "Flow ID", "Src IP", "Src Port", "Dst IP", "Timestamp", "Label
 
 
 def _timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
-    started = time.perf_counter()
-    return work(*arguments, **options), time.perf_counter() - started
+    seconds, results = in_turns({work: lambda: work(*arguments, **options)}, 1)
+    return results[work], seconds[work]
 
 
 def beside_veritas(booster: Any, detector: Deployed, threat: Edits, rows: torch.Tensor) -> pd.DataFrame:

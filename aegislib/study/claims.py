@@ -25,11 +25,11 @@ REPRODUCED, PARTLY, NOT_REPRODUCED, UNEARNED, NOT_TESTABLE, DRAWN = VERDICTS = (
     "drawn",
 )
 ATTACKED = "x"  # ends the id of a claim that is judged a second time, on detection under attack
-# The rows that are not a paper's own claims. A4d repeats A8b.
+# The rows that are not a paper's own claims. A4d repeats A8b, and B7b repeats B7a.
 KINDS = {
     "admitted": "A6b A7b A7c A12a",
-    "ours": "A10e A10f A14a A14b A14c A14d",
-    "context": "A1 A4c A4d A13a B1",
+    "ours": "A10e A10f A14a A14b A14c A14d B2f B2g B2h B6f B6g B7c",
+    "context": "A1 A2 A4c A4d A13a B1 B7b",
 }
 FINDINGS = {REPRODUCED: "yes", PARTLY: "on some data", NOT_REPRODUCED: "no"}
 
@@ -84,6 +84,12 @@ def level(
         ours += f" (no tuning: {'; '.join(f'{np.mean(each):.3g}' for each in untuned.values())})"
         verdict = UNEARNED if any(met(values)) and np.less_equal(met(values), met(untuned)).all() else verdict
     return Claim(id, item, f"{paper:g}", ours, "; ".join(values), verdict)
+
+
+def paired(table: pd.DataFrame, measure: str, first: str, second: str, by: str = "entrant") -> dict[str, pd.Series]:
+    """For each `data` in a table of results, seed by seed: the `measure` of `first` less that of `second`."""
+    wide = table.pivot(index=["data", "seed"], columns=by, values=measure)
+    return {data: wide.loc[data, first] - wide.loc[data, second] for data in table["data"].unique()}
 
 
 def both_ways(claims: Callable[[str], list[Claim]]) -> list[Claim]:

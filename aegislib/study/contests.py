@@ -33,7 +33,10 @@ def replay(dataset: str) -> Replay:
     """A dataset by name, or a folder of DARPA E3 files with their `labels/`."""
     if Path(dataset).is_absolute():
         return Replay.of(read_e3(sorted(Path(dataset).glob("*.json*")), Path(dataset) / "labels"), windows=True)
-    return Replay.of(load_flows(dataset), windows=dataset in COMPLETE_CAPTURES)
+    flows = load_flows(dataset)
+    # A scenario of CTU-13 spans several stages, so its families are what the labels say that the bot did.
+    names = flows["label"].str.replace(r".*Botnet-V\d+(-\d+)?-", "", regex=True) if dataset == "ctu13" else None
+    return Replay.of(flows, windows=dataset in COMPLETE_CAPTURES, attack_names=names)
 
 
 def family_names(dataset: str) -> list[str]:

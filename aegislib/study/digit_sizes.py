@@ -32,7 +32,7 @@ def network_count(run: Run) -> int:
 
 
 def networks(run: Run, names: Sequence[str], count: int = 1) -> dict[str, list[Any]]:
-    """For each name, the weights of `count` independent trainings, which are done once and then served from the store."""
+    """For each name, the weights of `count` independent trainings, done once and then served from the store."""
     settings = [training_settings(run)[name] | {"seed": seed} for name in names for seed in range(count)]
     trained = iter(run.cells(trained_weights, [{"dataset": run.data.digits, **each} for each in settings]))
     return {name: [next(trained) for _ in range(count)] for name in names}
@@ -59,7 +59,9 @@ def best_network(run: Run) -> Any:
 
 def literal_size(run: Run) -> dict[str, int]:
     standard = PAPER_SIZE | {"generations": 100, "restarts": 2, "steps": 5}
-    return run.choose({"population": 10, "generations": 6, "batch": 32, "restarts": 2, "steps": 3}, standard, PAPER_SIZE)
+    return run.choose(
+        {"population": 10, "generations": 6, "batch": 32, "restarts": 2, "steps": 3}, standard, PAPER_SIZE
+    )
 
 
 def literal_searches(run: Run, name: str, variants: list[tuple[str, float]]) -> pd.DataFrame:
@@ -77,4 +79,6 @@ def literal_searches(run: Run, name: str, variants: list[tuple[str, float]]) -> 
 
 def by_network(**lists: list[Any]) -> list[Cell]:
     """A cell for each seed, with that seed's item of each list."""
-    return [{"seed": k, **dict(zip(lists, own, strict=True))} for k, own in enumerate(zip(*lists.values(), strict=True))]
+    return [
+        {"seed": k, **dict(zip(lists, own, strict=True))} for k, own in enumerate(zip(*lists.values(), strict=True))
+    ]

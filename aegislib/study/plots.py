@@ -36,6 +36,7 @@ METHODS = {
     "cmaes": ("CMA-ES", "#332288"),
     "nsga2": ("NSGA-II", "#AA4499"),
     "brc": ("BRC-ASHADE-RF", RED),
+    "rescored": ("BRC-ASHADE-RF, rescored", BLUE),
     "gradient": ("gradient", "#661100"),
     "random": ("random search", "#6699CC"),
     "clean-only": ("clean-only", "#AAAA66"),
@@ -77,6 +78,13 @@ def label(method: str) -> str:
 
 def colour(method: str) -> str:
     return METHODS.get(method, (method, GREY))[1]
+
+
+def mean_and_spread(table: pd.DataFrame, measure: str, rows: list[str]) -> pd.DataFrame:
+    """Text such as "94.3 ± 1.2", the mean and standard deviation over seeds, for each `entrant` and `data`."""
+    seeds = table.groupby(["entrant", "data"])[measure]
+    text = seeds.mean().map("{:z.1f}".format).str.replace("-", "−") + seeds.std().map(" ± {:.1f}".format)
+    return text.unstack().loc[rows, table["data"].unique()].rename(index=label).rename_axis(index=measure, columns=None)
 
 
 def median_band(axes: Axes, table: pd.DataFrame, x: str, y: str, **style: Any) -> None:

@@ -43,6 +43,7 @@ TITLES = {
     "nf-botiot-sample": "NF-BoT-IoT sample",
     "iot23-sample": "IoT-23 sample",
     "zeek-days": "Zeek days",
+    "darpa-e3": "DARPA E3",
 }
 
 

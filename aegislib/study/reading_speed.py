@@ -1,7 +1,6 @@
 """Our readers beside pyarrow's own, on simulated flows. Run it with `python -m aegislib.study.reading_speed`."""
 
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from aegislib.flows.formats import IDENTIFIERS, Dialect, column_tables, measured
 from aegislib.flows.reading import flow_batches, read_flows
 from aegislib.flows.simulator import simulate_flows
 from aegislib.flows.sources import opened
+from aegislib.study.timing import in_turns
 
 
 def as_zeek(flows: pd.DataFrame) -> pd.DataFrame:
@@ -90,14 +90,9 @@ def _rivals(kind: str, path: Path) -> dict[str, Callable[[], Any]]:
 
 def reading_times(rows: int = 1_000_000, turns: int = 5) -> pd.DataFrame:
     """Median seconds. pyarrow reads the columns that `aegis score` uses, on all its threads."""
-    timed = []
     with tempfile.TemporaryDirectory() as folder:
-        for kind, path in write_logs(Path(folder), rows).items():
-            for name, read in list(_rivals(kind, path).items()) * turns:
-                started = time.perf_counter()
-                read()
-                timed.append({"format": kind, "reader": name, "seconds": time.perf_counter() - started})
-    return pd.DataFrame(timed).pivot_table("seconds", "format", "reader", "median", sort=False)
+        logs = write_logs(Path(folder), rows)
+        return pd.DataFrame({kind: in_turns(_rivals(kind, path), turns)[0] for kind, path in logs.items()}).T
 
 
 if __name__ == "__main__":

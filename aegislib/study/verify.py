@@ -16,7 +16,7 @@ from aegislib.files import file_digest
 from aegislib.policy.summary import FIGURES
 
 POINTS, SHARE = 2.0, 0.25  # a figure may be off by neither more points than this, nor more than this share of itself
-TIMINGS = ("B3a", "B6e", "B7c")  # these depend on the machine, so only their verdicts are compared
+TIMINGS = ("B3a", "B6e", "B7c", "B7e")  # these depend on the machine, so only their verdicts are compared
 NUMBER = re.compile(r"[-+]?\d+\.?\d*(?:e[-+]?\d+)?")
 
 
