@@ -10,7 +10,7 @@ RUN apt-get update && apt-get install --yes --no-install-recommends libgomp1 mak
 COPY --chown=${NB_UID} . ${HOME}/aegislib
 USER ${NB_USER}
 WORKDIR ${HOME}/aegislib
-RUN PIP_NO_CACHE_DIR=1 make .venv/installed && .venv/bin/pip install --no-cache-dir --constraint requirements.txt jupyterlab==4.7.0
+RUN PIP_NO_CACHE_DIR=1 make .venv/lab-installed
 ENV PATH=${HOME}/aegislib/.venv/bin:${PATH}
 
 EXPOSE 8888

@@ -2,10 +2,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: reproduce test peers notebooks
+.PHONY: reproduce lab test peers notebooks
 
 reproduce: .venv/installed
 	$(BIN)/aegis reproduce
+
+# JupyterLab serves the whole checkout, so that the notebooks' links reach docs/.
+lab: .venv/lab-installed
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/00_overview.ipynb
 
 test: .venv/installed
 	$(BIN)/ruff check .
@@ -31,4 +35,8 @@ notebooks: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --requirement requirements.txt
 	$(BIN)/pip install --no-deps --editable .
+	touch $@
+
+.venv/lab-installed: .venv/installed
+	$(BIN)/pip install --constraint requirements.txt --editable ".[lab]"
 	touch $@

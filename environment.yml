@@ -9,4 +9,4 @@ dependencies:
   - make
   - pip:
       - --requirement requirements.txt
-      - --editable .
+      - --editable .[lab]

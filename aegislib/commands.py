@@ -216,15 +216,14 @@ def reproduce(profile: str, only: str | None = None, out: str | None = None, dat
 
 def figures(folder: str | None = None, only: str | None = None) -> None:
     """redraw every table and figure from stored results; needs no data"""
-    from aegislib.study.notebooks import notebook_paths
+    from aegislib.study.notebooks import is_lesson, notebook_paths
 
     target = _run_folder(folder or "runs/committed")
     if folder is None:
         shutil.copytree(shipped("results"), target / "results", dirs_exist_ok=True)
-    computed = [
-        path for path in notebook_paths(only) if only or (target / "results/provenance" / f"{path.stem}.json").is_file()
-    ]
-    if not computed:
+    stored = {path.stem for path in (target / "results/provenance").glob("*.json")}
+    computed = [path for path in notebook_paths(only) if only or path.stem in stored or is_lesson(path)]
+    if not (only or stored):
         raise InputError(f"{target} holds no results: give the folder that `aegis reproduce` wrote")
     _run_notebooks(target, computed, {"mode": "render"}, at_once=min(4, os.cpu_count() or 1, len(computed)))
 

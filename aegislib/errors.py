@@ -8,6 +8,10 @@ from typing import Any
 class InputError(ValueError):
     """Bad input. The message is one line that names the cause and, where there is one, the fix."""
 
+    def _render_traceback_(self) -> list[str]:
+        """IPython's hook: in a notebook too, the message is shown without a traceback."""
+        return [f"InputError: {self}"]
+
 
 class NotSaved(RuntimeError):
     """A result was too poor to take an earlier one's place."""

@@ -19,7 +19,7 @@ from aegislib.images.certificates import proved_margins
 from aegislib.images.mnist import load_digits
 from aegislib.images.pgd import accuracy
 from aegislib.study.claims import VERDICTS
-from aegislib.study.notebooks import notebook_paths
+from aegislib.study.notebooks import is_lesson, notebook_paths
 
 ROOT = Path(__file__).parents[1]
 CLAIMS = {f"{paper}{number}" for paper in "AB" for number in range(1, 15)}
@@ -31,7 +31,7 @@ def python(*arguments, **options):
 
 def assert_whole_ledger(path):
     ledger = pd.read_csv(path)
-    assert ledger["id"].is_unique and set(ledger["id"].str.rstrip("abcdefx")) == CLAIMS
+    assert ledger["id"].is_unique and set(ledger["id"].str.rstrip("abcdefghx")) == CLAIMS
     assert set(ledger.query("kind in ['claim', 'attacked']")["verdict"]) <= set(VERDICTS)
     assert set(ledger["kind"]) == {"claim", "attacked", "admitted", "ours", "context"}
     assert not ledger["ours"].str.contains(r"\bnan\b").any()
@@ -96,6 +96,26 @@ def test_a_misspelt_parameter_fails_plain_papermill(tmp_path):
     assert done.returncode != 0 and "unknown parameter 'profil'" in done.stderr
 
 
+def test_a_notebook_that_is_run_in_its_own_folder_uses_the_data_and_runs_above_it(tmp_path, monkeypatch):
+    """As JupyterLab runs it. It shows progress, and bad input gets one line."""
+    (folder := tmp_path / "notebooks").mkdir()
+    name, environment = (
+        Path(shutil.copy(ROOT / "notebooks/01_data.ipynb", folder)).name,
+        ("AEGIS_DATA", "AEGIS_PROGRESS"),
+    )
+    for variable in environment:
+        monkeypatch.delenv(variable, raising=False)
+
+    def outputs(profile):
+        python("-m", "papermill", name, "../out.ipynb", "-p", "mode", "compute", "-p", "profile", profile, cwd=folder)
+        return [each for cell in nbformat.read(tmp_path / "out.ipynb", 4).cells for each in cell.get("outputs", ())]
+
+    assert any("count_digits:" in each.get("text", "") for each in outputs("quick"))
+    assert (tmp_path / "runs/quick/results/01_digits.csv").is_file() and [*folder.iterdir()] == [folder / name]
+    (line,) = outputs("standard")[-1]["traceback"]
+    assert f"is missing in {tmp_path / 'data'}:" in line
+
+
 def test_a_corrupted_result_fails_nbval(tmp_path):
     for folder in ("aegislib", "results", "notebooks"):
         shutil.copytree(
@@ -134,8 +154,9 @@ def test_verify_accepts_small_differences_and_names_large_ones(quick, tmp_path, 
 def test_the_committed_study_is_whole_and_names_no_machine():
     assert_whole_ledger(ROOT / "results/claims.csv")
     for path in notebook_paths():
-        record = json.loads((ROOT / "results/provenance" / f"{path.stem}.json").read_text())
-        assert record["profile"] == "standard" and record["hardware"] and record["versions"]["torch"]
+        if not is_lesson(path):
+            record = json.loads((ROOT / "results/provenance" / f"{path.stem}.json").read_text())
+            assert record["profile"] == "standard" and record["hardware"] and record["versions"]["torch"]
         cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
         assert all(cell.execution_count for cell in cells) and any(cell.outputs for cell in cells)
         assert not re.search(r"[\s\"'](/(home|root|tmp|work|Users)/)", json.dumps(cells))

@@ -79,11 +79,13 @@ def level(
     def met(table: Mapping[str, Any]) -> list[bool]:
         return [bool(sign * (np.mean(each) - paper) >= -slack) for each in table.values()]
 
-    ours, verdict = "; ".join(map(with_interval, values.values())), _verdict(met(values), met(values))
+    ours, verdict = list(map(with_interval, values.values())), _verdict(met(values), met(values))
     if untuned is not None:
-        ours += f" (no tuning: {'; '.join(f'{np.mean(each):.3g}' for each in untuned.values())})"
+        ours = [
+            f"{text}, and {np.mean(untuned[data]):.3g} with no tuning" for data, text in zip(values, ours, strict=True)
+        ]
         verdict = UNEARNED if any(met(values)) and np.less_equal(met(values), met(untuned)).all() else verdict
-    return Claim(id, item, f"{paper:g}", ours, "; ".join(values), verdict)
+    return Claim(id, item, f"{paper:g}", "; ".join(ours), "; ".join(values), verdict)
 
 
 def paired(table: pd.DataFrame, measure: str, first: str, second: str, by: str = "entrant") -> dict[str, pd.Series]:

@@ -22,6 +22,11 @@ def notebook_paths(only: str | None = None) -> list[Path]:
     return [found[number] for number in sorted(set(wanted), key=lambda number: (number == "00", number))]
 
 
+def is_lesson(notebook: Path) -> bool:
+    """A lesson runs live, and stores no results."""
+    return notebook.stem.endswith("_lesson")
+
+
 def execute(notebook: Path, copy: Path, parameters: dict[str, Any]) -> None:
     """Run `notebook`, and only if it succeeds save it with its outputs as `copy`. Its stderr is passed on."""
     logging.getLogger("papermill").setLevel(logging.ERROR)
@@ -44,6 +49,8 @@ def execute(notebook: Path, copy: Path, parameters: dict[str, Any]) -> None:
         executed.cells = [cell for cell in executed.cells if "injected-parameters" not in cell.metadata.get("tags", ())]
     for cell in executed.cells:  # progress bars and timings mean nothing once saved
         cell.metadata = {"tags": cell.metadata.tags} if cell.metadata.get("tags") else {}
+        if "folded" in cell.metadata.get("tags", ()):  # JupyterLab then shows its output, and its code on a click
+            cell.metadata["jupyter"] = {"source_hidden": True}
         if cell.cell_type == "code":
             cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
     executed.metadata.pop("papermill", None)

@@ -143,7 +143,7 @@ class Run:
         return path
 
     def show(self, name: str, item: Figure | pd.DataFrame, digits: int = 3) -> pd.DataFrame | None:
-        """Save a figure as PNG and PDF, or a table as CSV and LaTeX. A table is returned, rounded, for display."""
+        """Save a figure as PNG and PDF, or a table as CSV and LaTeX. A table is returned for display."""
         stem = None if self.out is None else self.out / "figures" / f"{self.notebook[:2]}_{name}"
         if isinstance(item, Figure):
             if stem:
@@ -152,7 +152,7 @@ class Run:
         rounded = item.round(digits)
         if stem:
             save_table(rounded, stem)
-        return rounded
+        return rounded.astype(object).fillna("") if rounded.isna().any(axis=None) else rounded
 
 
 def _refuse_unknown(namespace: dict[str, Any], known: Iterable[str]) -> None:
@@ -173,10 +173,18 @@ def open_run(notebook: str, namespace: dict[str, Any], extra: Iterable[str] = ()
         raise InputError(f"mode must be compute or render, not {mode!r}")
     if str(force).lower() not in ("true", "false"):
         raise InputError(f"force must be True or False, not {force!r}")
+    # JupyterLab starts a kernel in the notebook's folder, and the commands are run one above it.
+    home = (
+        Path.cwd().parent
+        if (Path.cwd() / f"{notebook}.ipynb").is_file() and Path.cwd().name == "notebooks"
+        else Path.cwd()
+    )
+    os.environ.setdefault("AEGIS_PROGRESS", "1")  # a kernel has no terminal, where the bars would hide
+    os.environ["AEGIS_DATA"] = os.environ.get("AEGIS_DATA") or str(home / "data")
     if data:
         os.environ["AEGIS_DATA"] = str(Path(str(data)).expanduser().resolve())
     computing = mode == "compute"
-    folder = Path(str(out) or f"runs/{profile}").expanduser().resolve() if out or computing else None
+    folder = Path(str(out) or home / "runs" / profile).expanduser().resolve() if out or computing else None
     run = Run(notebook, profile, computing, folder, whole_number("jobs", jobs), scheduler, str(force).lower() == "true")
     if computing:
         run.record = {"profile": profile, "python": platform.python_version(), "versions": versions()}
