@@ -1,5 +1,5 @@
 # Ready for Binder: a pinned base, a user with uid 1000, and the same pins as `make`.
-FROM python:3.11.7-slim-bookworm
+FROM python:3.14.8-slim-bookworm
 
 ARG NB_USER=reader
 ARG NB_UID=1000

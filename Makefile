@@ -1,4 +1,4 @@
-# Each target creates .venv when it is missing. Set PYTHON to choose the interpreter (3.11 or later).
+# Each target creates .venv when it is missing. Set PYTHON to choose the interpreter (3.14).
 PYTHON ?= python3
 BIN := .venv/bin
 

@@ -59,7 +59,7 @@ def _matches(path: Path, expected: str) -> bool:
         return file_digest(path, algorithm) == digest
     try:  # MNIST's mirrors compress the same bytes differently
         return hashlib.md5(gzip.decompress(path.read_bytes()), usedforsecurity=False).hexdigest() == digest
-    except (OSError, EOFError, zlib.error):
+    except OSError, EOFError, zlib.error:
         return False
 
 

@@ -65,7 +65,7 @@ def tune(out: str, flows: list[str] | None = None, **options: Any) -> int:
 
 
 @contextmanager
-def _followed(flows: list[str]) -> Iterator["Pipe | None"]:
+def _followed(flows: list[str]) -> Iterator[Pipe | None]:
     """The pipe that `flows` names, if any. Ctrl-C, or a request to terminate, then ends it as if it had closed."""
     if not any(path == "-" or Path(path).is_fifo() for path in flows):
         yield None

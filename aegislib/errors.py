@@ -32,7 +32,7 @@ def number_between(name: str, value: Any, least: float, most: float = math.inf) 
     """Return `value` as a float, or raise InputError unless it is finite and from `least` to `most`."""
     try:
         number = float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         number = math.nan
     if not (math.isfinite(number) and least <= number <= most):
         wanted = f"of at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"

@@ -88,7 +88,7 @@ def same_file(a: PathLike, b: PathLike) -> bool:
     return Path(a).exists() and Path(b).exists() and Path(a).samefile(b)
 
 
-def as_text(column: "pd.Series", *, guarded: bool = True) -> "pd.Series":
+def as_text(column: pd.Series, *, guarded: bool = True) -> pd.Series:
     """Values for a CSV file. guarded: an apostrophe goes before any that a spreadsheet would run as a formula."""
     import pandas as pd
     import pyarrow as pa
@@ -105,7 +105,7 @@ def as_text(column: "pd.Series", *, guarded: bool = True) -> "pd.Series":
     return text.mask(risky & ~text.str.fullmatch(r"[-+]?\d*\.?\d*", na=False), "'" + text)
 
 
-def _may_start_formula(text: "pa.Array") -> bool:
+def _may_start_formula(text: pa.Array) -> bool:
     """Whether any value starts with something other than an ASCII letter or digit, which is quick to rule out."""
     import pyarrow.compute as pc
 

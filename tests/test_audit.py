@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from importlib import import_module
 
 import lightgbm
 import numpy as np
@@ -12,7 +13,6 @@ import pytest
 import torch
 import xgboost
 from onnxmltools.convert.common.data_types import FloatTensorType
-from skl2onnx import to_onnx
 from sklearn import ensemble
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
@@ -61,7 +61,7 @@ def figures(metrics):
 
 
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm", "scikit-learn"])
-def test_an_estimator_its_file_and_its_onnx_export_give_the_same_figures(zeek, tmp_path, library):
+def test_an_estimator_its_file_and_its_onnx_export_give_the_same_figures(zeek, tmp_path, library, monkeypatch):
     shape, later = [("x", FloatTensorType([None, len(NUMBERS)]))], zeek[1].fillna(0)
     zeek, forms = (zeek[0].fillna(0), later), [tmp_path / "model.onnx"]
     if library == "xgboost":
@@ -80,7 +80,9 @@ def test_an_estimator_its_file_and_its_onnx_export_give_the_same_figures(zeek, t
         )
     else:
         model = fitted(ensemble.RandomForestClassifier(11, random_state=0), zeek, bare=True)
-        exported = to_onnx(model, np.zeros((1, len(NUMBERS)), np.float32))
+        for removed in ("PassiveAggressiveClassifier", "PassiveAggressiveRegressor"):  # skl2onnx still imports them
+            monkeypatch.setattr(f"sklearn.linear_model.{removed}", type(removed, (), {}), raising=False)
+        exported = import_module("skl2onnx").to_onnx(model, np.zeros((1, len(NUMBERS)), np.float32))
     forms[0].write_bytes(exported.SerializeToString())
 
     first, *others = (aegislib.audit(form, later, inputs=NUMBERS, **QUICK) for form in [model, *forms])

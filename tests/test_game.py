@@ -225,7 +225,10 @@ def test_the_attacked_detection_is_the_least_of_all_edits_and_reshaping_does_mor
     steps = (torch.tensor(list(itertools.product(range(LEVELS), repeat=3))) + 0.5) / LEVELS
     reds = torch.nn.functional.pad(steps, (0, 1), value=0.5).repeat(1, game.families)[None]
     least = 100 * (game(reds, blue).by_family.amin(1) * game.shares).sum()
-    judged, real = judge([arena], Mixture.evenly(blue), 0).iloc[0], judge_exported(arena, parts[2], blue[0], 0).iloc[0]
+    judged, real = (
+        judge([arena], Mixture.evenly(blue), 0).iloc[0],
+        judge_exported(arena, parts[2], blue[0], [True], 0).iloc[0],
+    )
     assert (
         judged["attacked detection"] == pytest.approx(least.item()) and real["worst case"] < least < real["detection"]
     )

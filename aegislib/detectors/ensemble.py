@@ -17,7 +17,7 @@ from aegislib.errors import InputError
 
 EXPLAINED_AT_ONCE = 512
 BOOSTING = {"learning_rate": 0.15, "l2_regularization": 1}
-RESTORERS: dict[str, Callable[[dict[str, Tensor]], "Member"]] = {
+RESTORERS: dict[str, Callable[[dict[str, Tensor]], Member]] = {
     "logit trees": lambda tensors: Trees(tensors, logistic=True),
     "probability trees": lambda tensors: Trees(tensors, logistic=False),
     "perceptron": Perceptron.of,
@@ -26,7 +26,7 @@ RESTORERS: dict[str, Callable[[dict[str, Tensor]], "Member"]] = {
 
 
 class Member(Protocol):
-    def on(self, device: torch.device) -> "Member":
+    def on(self, device: torch.device) -> Member:
         """Itself if it can score rows on `device`, or else a copy that can."""
 
     def probability(self, x: Tensor) -> Tensor:

@@ -131,7 +131,7 @@ class CertifiedBoosting(ClassifierMixin, BaseEstimator):
             given = [given[column] for column in columns]
         try:
             values = np.broadcast_to(np.asarray(given, float), self.n_features_in_)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             raise InputError(
                 f"{name} must be a number, or one for each of the {self.n_features_in_} features"
             ) from None

@@ -17,7 +17,7 @@ class FamilyNetwork(Perceptron):
         self.register_buffer("thresholds", torch.zeros(families, dtype=torch.float64))
 
     @classmethod
-    def of(cls, tensors: dict[str, Tensor]) -> "FamilyNetwork":
+    def of(cls, tensors: dict[str, Tensor]) -> FamilyNetwork:
         network = cls(len(tensors["centre"]), len(tensors["thresholds"]))
         network.load_state_dict({name: tensors[name] for name in network.state_dict()})
         return network

@@ -30,7 +30,7 @@ class Perceptron(nn.Module):
         self.register_buffer("spread", torch.ones(features, dtype=torch.float64))
 
     @classmethod
-    def of(cls, tensors: dict[str, Tensor]) -> "Perceptron":
+    def of(cls, tensors: dict[str, Tensor]) -> Perceptron:
         network = cls(len(tensors["centre"]))
         network.load_state_dict(tensors)
         return network

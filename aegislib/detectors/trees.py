@@ -77,7 +77,7 @@ class Trees:
         # A power of two as a float has its logarithm, plus 127, in the exponent bits.
         self._offsets = torch.arange(len(feature), dtype=torch.int32, device=device) * MAX_LEAVES - 127
 
-    def on(self, device: torch.device) -> "Trees":
+    def on(self, device: torch.device) -> Trees:
         if device == self._cuts.device:
             return self
         return Trees({name: tensor.to(device) for name, tensor in self.nodes.items()}, self.logistic)
@@ -91,7 +91,7 @@ class Trees:
         bins = torch.cat([self._bins(low), self._bins(high) + len(self._holding)])
         return _once_each(self._box_total, bins)
 
-    def knowing(self, benign: Tensor) -> "Trees":
+    def knowing(self, benign: Tensor) -> Trees:
         """With `benign`, how many of these rows end at each leaf, among its nodes."""
         tree, node, places = self._leaves
         reached = torch.cat(list(self._reached(self._bins(benign)))).flatten().bincount(minlength=len(self._values))

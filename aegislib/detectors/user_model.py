@@ -26,7 +26,7 @@ class UserModel:
     features: list[str]
     benign: str | None
 
-    def on(self, device: torch.device) -> "UserModel":
+    def on(self, device: torch.device) -> UserModel:
         """A user's model stays where it is, and the rows go to it."""
         return self
 

@@ -38,7 +38,7 @@ class Batch:
     meter: Meter
     live: bool = False
 
-    def __getitem__(self, kept: np.ndarray) -> "Batch":
+    def __getitem__(self, kept: np.ndarray) -> Batch:
         return replace(self, columns={name: each[kept] for name, each in self.columns.items()}, index=self.index[kept])
 
     def __len__(self) -> int:

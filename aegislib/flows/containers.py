@@ -11,6 +11,7 @@ import zipfile
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from compression import zstd
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -33,13 +34,13 @@ UNPACKERS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
-    ".zst": lambda path, mode: pa.CompressedInputStream(path.open(mode), "zstd"),
+    ".zst": zstd.open,
 }
 TEXT = r"\.(csv|tsv|binetflow|log|labell?ed|json|jsonl|ndjson)([.-][-\d]+)?"  # a rotated log ends in a number
 CAPTURE = r"\.(pcap|pcapng|cap)\d*"
 TABLE = rf"({TEXT}|{CAPTURE}|\.(parquet|zip|xlsx|gz|bz2|xz|zst))$"
 UNREADABLE = (
-    *(OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile),
+    *(OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile),
     *(csv.Error, pa.ArrowException, python_calamine.CalamineError),
 )
 

@@ -1,7 +1,7 @@
 """What a detector sees of the flows around a flow. One interface serves `tune`, `score` and the game's windows."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, ClassVar, Protocol
 
 import pandas as pd
 
@@ -9,7 +9,7 @@ from aegislib.flows.features import Columns
 from aegislib.flows.meters import Meter
 
 # Takes each batch of canonical flows in the order of the log, with its measured columns, and gives the context's.
-Follower: TypeAlias = Callable[[pd.DataFrame, Columns], Columns]
+type Follower = Callable[[pd.DataFrame, Columns], Columns]
 
 
 class Context(Protocol):

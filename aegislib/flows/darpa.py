@@ -74,7 +74,7 @@ def _events(path: Path, attacks: list[Attack]) -> Iterator[tuple[Any, ...]]:
                 time, kind, host = int(event["timestampNanos"]), event["type"], event["hostId"]
                 process, target = (str(_bare(event[name]) or "").upper() for name in ("subject", "predicateObject"))
                 size, reads = max(0, _bare(event["size"]) or 0), kind in READS
-            except (ValueError, KeyError, TypeError, AttributeError):
+            except ValueError, KeyError, TypeError, AttributeError:
                 raise InputError(f"line {number} is not a CDM18 record") from None
             hits = (a.name for a in attacks if a.start <= time <= a.end and (process in a.nodes or target in a.nodes))
             keys = (time // 10**9, host, process, target, 6.0 * (kind in NETWORK), next(hits, "benign"))

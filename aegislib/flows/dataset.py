@@ -33,7 +33,7 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, chosen: np.ndarray) -> "Dataset":
+    def __getitem__(self, chosen: np.ndarray) -> Dataset:
         """chosen: row numbers, or a boolean for each row."""
         chosen = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
         rows = self.rows.index_select(0, torch.tensor(chosen))
@@ -44,11 +44,11 @@ class Dataset:
         return (self.about["family"] != BENIGN).to_numpy()
 
     @property
-    def attacks(self) -> "Dataset":
+    def attacks(self) -> Dataset:
         return self[self.is_attack]
 
     @property
-    def benign(self) -> "Dataset":
+    def benign(self) -> Dataset:
         return self[~self.is_attack]
 
     @property
@@ -67,7 +67,7 @@ class Dataset:
     def features(self) -> Tensor:
         return self.schema.features(self.rows)
 
-    def alone(self) -> "Dataset":
+    def alone(self) -> Dataset:
         """Without its counts, so that more rows are alike."""
         rows = self.rows[:, : len(self.schema.columns)].contiguous()
         return Dataset(
@@ -90,7 +90,7 @@ class Dataset:
         stretch = time_blocks(self.about["timestamp"], self.groups())
         return pd.factorize(np.where(stretch < 0, -1 - pattern, stretch))[0]
 
-    def distinct(self) -> tuple["Dataset", np.ndarray]:
+    def distinct(self) -> tuple[Dataset, np.ndarray]:
         """The first of each pattern, weighted by its repeats, and the place among those of each of our rows."""
         place = pd.factorize(self.about["pattern"])[0]
         first = self[~self.about["pattern"].duplicated().to_numpy()]
@@ -111,12 +111,12 @@ class Dataset:
         scale = weight.groupby(family).transform("sum") / estimate.groupby(family).transform("sum")
         return (estimate * scale / weight).fillna(0).to_numpy()
 
-    def reweighted(self, factor: np.ndarray) -> "Dataset":
+    def reweighted(self, factor: np.ndarray) -> Dataset:
         """The rows of a `sample`."""
         kept = self[factor > 0]
         return replace(kept, about=kept.about.assign(weight=kept.about["weight"] * factor[factor > 0]))
 
-    def thinned(self, attacks: int, benign: int, seed: int) -> "Dataset":
+    def thinned(self, attacks: int, benign: int, seed: int) -> Dataset:
         """A sample of the distinct rows."""
         rows = self.distinct()[0]
         return rows.reweighted(rows.sample(attacks, benign, seed))
@@ -125,7 +125,7 @@ class Dataset:
         """TRAIN, VALIDATION or TEST for each row. Each family is cut in time within each file, or else at random."""
         return split(self.groups(), chronological=self.has_times, seed=seed, shares=shares)
 
-    def split(self, seed: int) -> tuple["Dataset", ...]:
+    def split(self, seed: int) -> tuple[Dataset, ...]:
         parts = self.parts(seed)
         return tuple(self[parts == part] for part in (TRAIN, VALIDATION, TEST))
 

@@ -101,7 +101,7 @@ class Dialect:
     @classmethod
     def of(
         cls, format: str | None, columns: Mapping[str, str] | str | None, label: str | None, dates: str | None
-    ) -> "Dialect":
+    ) -> Dialect:
         if format is not None and format not in METERS:
             raise InputError(f"unknown format {format!r}: choose from {', '.join(METERS)}")
         if isinstance(columns, str):

@@ -37,7 +37,7 @@ def is_json(head: bytes) -> bool:
 def _record(line: str) -> dict[str, Any] | None:
     try:
         record = json.loads(line, parse_constant=int)  # NaN is not JSON, and `int` refuses it
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
     return record if isinstance(record, dict) else None
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -32,7 +32,7 @@ PROTOCOL_CODES = {
 }
 
 
-Names: TypeAlias = tuple[str, ...] | None
+type Names = tuple[str, ...] | None
 
 
 class Plan(NamedTuple):

@@ -46,7 +46,7 @@ class Schema:
         return self.context.counts
 
     @cached_property
-    def alone(self) -> "Schema":
+    def alone(self) -> Schema:
         """Without its context."""
         return replace(self, context=Counts())
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
 
 import pandas as pd
 
@@ -27,7 +26,7 @@ class Sources:
         return list(dict.fromkeys(name for _, layout in self.tables for name in layout.fields))
 
 
-Flows: TypeAlias = pd.DataFrame | PathLike | Iterable[PathLike] | Pipe | Sources
+type Flows = pd.DataFrame | PathLike | Iterable[PathLike] | Pipe | Sources
 
 
 def _frame_layout(frame: pd.DataFrame, header: tuple[str, ...], dialect: Dialect) -> Layout:

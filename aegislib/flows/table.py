@@ -60,7 +60,7 @@ class Raw:
     columns: dict[int, pd.Series]
     index: pd.Index
 
-    def __getitem__(self, kept: np.ndarray) -> "Raw":
+    def __getitem__(self, kept: np.ndarray) -> Raw:
         return Raw({place: column[kept] for place, column in self.columns.items()}, self.index[kept])
 
 

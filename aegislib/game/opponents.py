@@ -29,10 +29,10 @@ class Mixture(NamedTuple):
     chances: Tensor
 
     @classmethod
-    def evenly(cls, strategies: Tensor) -> "Mixture":
+    def evenly(cls, strategies: Tensor) -> Mixture:
         return cls(strategies, strategies.new_full(strategies.shape[:2], 1 / strategies.shape[1]))
 
-    def in_use(self) -> "Mixture":
+    def in_use(self) -> Mixture:
         """Without the strategies that no run plays."""
         used = self.chances.any(0)
         return Mixture(self.strategies[:, used], self.chances[:, used])

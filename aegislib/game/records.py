@@ -30,7 +30,7 @@ class Records:
     windows: Windows | None = None
 
     @classmethod
-    def of(cls, flows: Dataset, windows: Windows | None = None) -> "Records":
+    def of(cls, flows: Dataset, windows: Windows | None = None) -> Records:
         return cls(Edits.around(flows.schema, flows.rows, RED_BUDGET), flows, windows)
 
     def leaders(self) -> Dataset:
@@ -50,14 +50,14 @@ class Records:
         return self.leaders().about["damaged"].to_numpy() & (self.windows is None)
 
     @property
-    def attacks(self) -> "Records":
+    def attacks(self) -> Records:
         return self[np.flatnonzero(self.family != BENIGN)]
 
     @property
-    def benign(self) -> "Records":
+    def benign(self) -> Records:
         return self[np.flatnonzero(self.family == BENIGN)]
 
-    def distinct(self) -> tuple["Records", np.ndarray]:
+    def distinct(self) -> tuple[Records, np.ndarray]:
         """As `Dataset.distinct`. Windows are all taken to differ."""
         if self.windows is not None:
             return self, np.arange(len(self.family))
@@ -73,7 +73,7 @@ class Records:
         rows = torch.cat([torch.arange(len(features))[:, None], features], 1)
         return threat.among(self.flows.rows, rows[self.windows.owner], torch.tensor(self.flows.is_attack)), rows
 
-    def __getitem__(self, chosen: np.ndarray) -> "Records":
+    def __getitem__(self, chosen: np.ndarray) -> Records:
         """chosen: distinct record numbers."""
         if self.windows is None:
             return replace(self, flows=self.flows[chosen])
@@ -106,7 +106,7 @@ class Replay:
     records: Records
 
     @classmethod
-    def of(cls, flows: pd.DataFrame, *, windows: bool, attack_names: pd.Series | None = None) -> "Replay":
+    def of(cls, flows: pd.DataFrame, *, windows: bool, attack_names: pd.Series | None = None) -> Replay:
         """Windows need a complete capture. attack_names: for each flow, the family to give it if it is an attack."""
         family = families(flows)
         if attack_names is not None:

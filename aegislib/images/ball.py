@@ -45,7 +45,7 @@ def _like_a_row(x: Tensor, values: Tensor) -> Tensor | None:
 def _ends(x: Tensor, bounds: Any) -> tuple[Tensor, Tensor]:
     try:
         low, high = (_like_a_row(x, torch.as_tensor(end, dtype=x.dtype, device=x.device)) for end in bounds)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         low = high = None
     if low is None or high is None:
         raise InputError("bounds must be (low, high), each a number, a value for each channel, or shaped like one row")
@@ -58,7 +58,7 @@ def _ends(x: Tensor, bounds: Any) -> tuple[Tensor, Tensor]:
 def _mask(x: Tensor, frozen: Any) -> Tensor:
     try:
         given = torch.as_tensor(frozen, device=x.device)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise InputError("frozen must be a boolean mask shaped like one row, or a list of column numbers") from None
     zeros_and_ones = given.shape == x.shape[1:] or given.ndim > 1
     if given.dtype == torch.bool or (zeros_and_ones and ((given == 0) | (given == 1)).all()):

@@ -94,7 +94,7 @@ def convolution(
         return torch.conv2d(x, arranged, bias, stride, padding, dilation, groups)
 
     pairs = len(shape) == 4 and all(isinstance(each, tuple) and len(each) == 2 for each in (stride, padding, dilation))
-    if not pairs or max(dilation) > 1 or any(map(operator.ge, padding, weight.shape[2:])):
+    if not pairs or max(dilation) > 1 or any(map(operator.ge, padding, weight.shape[2:], strict=False)):
         return convolve
     square = all(first == second for first, second in (stride, padding, weight.shape[2:], shape[2:]))
     thin = shape[1] <= THIN and THIN_BLOCK % stride[0] == 0

@@ -51,7 +51,7 @@ class MarginBank:
         self._gains: dict[int, Tensor] = {}  # what the challenges of each length added to their margins
         self._generator = torch.Generator(x.device).manual_seed(seed)
 
-    def fill(self, steps: int) -> "MarginBank":
+    def fill(self, steps: int) -> MarginBank:
         """Attack every input towards every other class."""
         rows, targets = (self.clean > -math.inf).nonzero().unbind(1)
         self._attack(rows, targets, steps)

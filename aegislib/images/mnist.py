@@ -22,10 +22,10 @@ class Images(NamedTuple):
     x: Tensor
     y: Tensor
 
-    def head(self, n: int) -> "Images":
+    def head(self, n: int) -> Images:
         return Images(self.x[:n], self.y[:n])
 
-    def to(self, device: torch.device | str) -> "Images":
+    def to(self, device: torch.device | str) -> Images:
         return Images(self.x.to(device), self.y.to(device))
 
 

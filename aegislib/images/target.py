@@ -19,7 +19,7 @@ def checked_inputs(x: Any, y: Any) -> tuple[Tensor, Tensor]:
     try:
         x = x.detach() if isinstance(x, Tensor) else torch.tensor(np.ascontiguousarray(x))
         y = (y if isinstance(y, Tensor) else torch.tensor(np.ascontiguousarray(y))).to(x.device)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise InputError("x and y must be tensors or arrays of numbers") from None
     if not (x.is_floating_point() and x.ndim >= 2 and len(x)):
         raise InputError("x must be a floating-point tensor of shape (rows, ...), with at least one row")

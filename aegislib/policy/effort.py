@@ -33,6 +33,6 @@ class Effort:
         vars(self)["queries"] = whole_number("queries", self.queries, 1)
 
     @property
-    def lighter(self) -> "Effort":
+    def lighter(self) -> Effort:
         """For the worst cases beside the headline."""
         return replace(self, queries=min(self.queries, self.side_queries), attacked_rows=self.side_rows)

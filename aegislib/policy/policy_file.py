@@ -97,7 +97,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             metadata, tensors = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         described = json.loads(metadata["aegislib"])
         version, intact = described["version"], metadata["sha256"] == _digest(metadata["aegislib"], tensors)
-    except (OSError, KeyError, ValueError, safetensors.SafetensorError):
+    except OSError, KeyError, ValueError, safetensors.SafetensorError:
         version, intact = FORMAT_VERSION, False
     if version not in (1, FORMAT_VERSION):
         raise InputError(

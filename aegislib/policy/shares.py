@@ -67,7 +67,7 @@ class AttackScores(NamedTuple):
     flows: Tensor
 
     @classmethod
-    def of(cls, heads: Sequence[Trees], threat: Threat, attacks: Dataset) -> "AttackScores":
+    def of(cls, heads: Sequence[Trees], threat: Threat, attacks: Dataset) -> AttackScores:
         x, boxes = attacks.features(), [attacker.bounds(attacks.rows) for attacker in threat.attackers().values()]
         log_odds = [[head.total(x) for head in heads], *([head.least_total(*box) for head in heads] for box in boxes)]
         flows = torch.tensor(attacks.about["weight"].to_numpy())

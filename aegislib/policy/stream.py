@@ -57,7 +57,7 @@ def _with_unset(flows: pd.DataFrame, meter: Meter) -> pd.DataFrame:
 class Stream:
     """Keeps a policy's counts of flow starts from one call of `score` to the next. Make one with `policy.stream()`."""
 
-    def __init__(self, policy: "Policy") -> None:
+    def __init__(self, policy: Policy) -> None:
         self.policy, self._schema = policy, policy.threat.schema
         self._follower = self._schema.context.follower(policy.dialect.dates)
 

@@ -48,7 +48,7 @@ class Task:
     columns: list[str]
     out_of_order: float
 
-    def alone(self) -> "Task":
+    def alone(self) -> Task:
         """The same flows, without their context."""
         parts = (self.train, self.validation, self.test)
         whole, part = joined(*parts).alone(), np.repeat(range(3), [len(each) for each in parts])

@@ -51,7 +51,7 @@ class FlowBank:
         blocks: np.ndarray,
         max_fpr: float,
         seed: int,
-    ) -> "FlowBank":
+    ) -> FlowBank:
         """Start with each member's own worst case on the distinct rows `attacks`."""
         device, weight = best_device(), attacks.about["weight"]
         rows, averaged = (

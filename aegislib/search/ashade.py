@@ -23,7 +23,7 @@ class CreditArchive:
     floor: Tensor
 
     @classmethod
-    def empty(cls, problem: Problem, slots: int) -> "CreditArchive":
+    def empty(cls, problem: Problem, slots: int) -> CreditArchive:
         nothing = problem.empty(slots).zero_()
         return cls(problem.empty(slots, problem.dim).zero_(), nothing, nothing)
 

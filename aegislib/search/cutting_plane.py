@@ -1,12 +1,9 @@
 """The cutting-plane loop: tune against the attacks banked so far, attack the winner, bank what is new."""
 
 from collections.abc import Callable
-from typing import TypeVar
-
-Candidate = TypeVar("Candidate")
 
 
-def cutting_plane(
+def cutting_plane[Candidate](
     solve: Callable[[], Candidate], attack: Callable[[Candidate], int], rounds: int
 ) -> tuple[Candidate, list[int]]:
     """Alternate the two until an attack finds nothing new, or for `rounds` rounds.

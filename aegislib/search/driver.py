@@ -154,7 +154,7 @@ class Search:
         shape = tuple(self._batch.shape[:2])
         try:
             values = torch.as_tensor(values, dtype=self._batch.dtype, device=self._batch.device).detach()
-        except (TypeError, ValueError, RuntimeError):
+        except TypeError, ValueError, RuntimeError:
             raise InputError(f"f must return a tensor of shape {shape}, not {type(values).__name__}") from None
         several = values.ndim == 3 and values.shape[2] > 1
         if values.shape[:2] != shape or not (values.ndim == 2 or (several and self.method == "nsga2")):

@@ -22,7 +22,7 @@ class Pool:
     archived: Tensor
 
     @classmethod
-    def of(cls, x: Tensor, fitness: Tensor, capacity: int) -> "Pool":
+    def of(cls, x: Tensor, fitness: Tensor, capacity: int) -> Pool:
         members = torch.nn.functional.pad(x, (0, 0, 0, capacity))
         return cls(members, fitness, torch.zeros_like(fitness[:, :1], dtype=torch.long))
 

@@ -33,7 +33,7 @@ class Ask:
     notes: dict[str, Tensor] = field(default_factory=dict)
 
 
-Optimizer = Generator[Ask, Tensor, None]
+Optimizer = Generator[Ask, Tensor]
 
 
 @dataclass
@@ -129,7 +129,7 @@ def _bounds(lower: Any, upper: Any) -> tuple[Tensor, Tensor]:
     device = given[0].device if given else None
     try:
         low, high = torch.broadcast_tensors(*(torch.as_tensor(b, dtype=dtype, device=device) for b in (lower, upper)))
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise InputError("the bounds lower and upper must be sequences of numbers of one length") from None
     if low.ndim != 1 or not len(low):
         raise InputError(f"the bounds must have shape (dim,), not {tuple(low.shape)}")

@@ -22,7 +22,7 @@ class Memory:
     position: Tensor
 
     @classmethod
-    def fresh(cls, problem: Problem, slots: int) -> "Memory":
+    def fresh(cls, problem: Problem, slots: int) -> Memory:
         half = problem.empty(slots).fill_(0.5)
         return cls(half, half, torch.zeros_like(half[:, :1], dtype=torch.long))
 

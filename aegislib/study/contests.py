@@ -20,6 +20,7 @@ from aegislib.study.judging import judge, judge_exported
 from aegislib.study.profiles import load_flows
 
 BASELINES = ["pso", "gwo", "hho", "ga", "nsga2", "de", "jade", "shade", "lshade", "cmaes"]
+BATCHED = [name for name in BASELINES if name not in ("nsga2", "cmaes")]  # those two solve one run at a time
 # Elsewhere window counts would be artefacts.
 COMPLETE_CAPTURES = ("simulated", "ctu13-sample", "ctu13", "cicids2017", "iot23-sample")
 # These default to 100 candidates or more. They get the paper's 50, and so its 500 generations.
@@ -106,6 +107,6 @@ def contest(
     return pd.concat([table, *parts, curve.add_prefix("curve "), blue.add_prefix("blue ")], axis=1)
 
 
-def exported(arena: Arena, dataset: str, seed: int, blues: Tensor) -> pd.DataFrame:
+def exported(arena: Arena, dataset: str, seed: int, blues: Tensor, attacked: list[bool]) -> pd.DataFrame:
     """`judge_exported` on this seed's test records."""
-    return judge_exported(arena, replay(dataset).split(seed)[2], blues, seed)
+    return judge_exported(arena, replay(dataset).split(seed)[2], blues, attacked, seed)

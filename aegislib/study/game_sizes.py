@@ -43,10 +43,13 @@ def arena_blocks(run: Run, datasets: Sequence[str], e3: str = "") -> list[Cell]:
     return blocks
 
 
-def contests(run: Run, name: str, blocks: list[Cell], entrants: dict[str, Cell], e3: str = "") -> pd.DataFrame:
+def contests(
+    run: Run, name: str, blocks: list[Cell], entrants: dict[str, Cell], e3: str = "", attacked: Sequence[str] = ()
+) -> pd.DataFrame:
     """A row for each entrant, dataset and seed. entrants: by name, the `method`, `way` and `changes` of a contest.
 
     Detection and false positives are the exported detector's. It is an error if the emulator's differ from them.
+    attacked: the entrants that the `reshape` attacker also judges.
     """
 
     def compute() -> pd.DataFrame:
@@ -62,7 +65,8 @@ def contests(run: Run, name: str, blocks: list[Cell], entrants: dict[str, Cell],
             for own, seed in zip(block["arenas"], block["block"], strict=True):
                 rows = table[(table["data"] == block["data"]) & (table["seed"] == seed)]
                 blues = torch.tensor(rows.filter(regex=r"^blue \d").dropna(axis=1).to_numpy(np.float32))
-                cells.append({"arena": own, "dataset": dataset, "seed": seed, "blues": blues})
+                chosen = rows["entrant"].isin(attacked).tolist()
+                cells.append({"arena": own, "dataset": dataset, "seed": seed, "blues": blues, "attacked": chosen})
                 places += list(rows.index)
         real = pd.concat(run.cells(exported, cells)).set_axis(places).sort_index()
         np.testing.assert_allclose(

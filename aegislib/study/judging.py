@@ -1,11 +1,13 @@
 """How a defender is judged on test records: inside the game, and as the detector that is exported."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from aegislib.detectors.heads import Heads
 from aegislib.flows.labels import BENIGN
 from aegislib.game.arena import Arena
 from aegislib.game.emulator import Emulator
@@ -41,23 +43,27 @@ def judge(arenas: list[Arena], blue: Mixture, seed: int) -> pd.DataFrame:
     return pd.DataFrame({name: column.cpu().numpy() for name, column in table.items()})
 
 
-def judge_exported(arena: Arena, test: Records, blues: Tensor, seed: int) -> pd.DataFrame:
+def judge_exported(arena: Arena, test: Records, blues: Tensor, attacked: Sequence[bool], seed: int) -> pd.DataFrame:
     """A row for each of `blues` (n, dim), in percent, from its exported detector.
 
-    Detection and false positives are on all the records. The worst case is under the `reshape` attacker of
-    `aegis tune`, who searches each record of a sample by itself.
+    Detection and false positives are on all the records. Those that are `attacked` also get a worst case, under the
+    `reshape` attacker of `aegis tune`, who searches each record of a sample by itself.
     """
     distinct, place = test.distinct()
     x, is_attack, attacks = distinct.features(), test.family != BENIGN, distinct.attacks
     weight = attacks.leaders().sample(Effort.side_rows, 0, seed) * attacks.leaders().about["weight"].to_numpy()
     sample, rows = attacks[np.flatnonzero(weight)], []
-    threat, attacked = sample.under(Budget())
-    for detector in blue_detectors(arena, blues):
-        alerts = (detector.score(x) > detector.threshold).numpy()[place] | test.always_alerts
+    threat, sampled = sample.under(Budget())
+
+    def worst_case(detector: Heads) -> float:
         lowest, _ = worst_moves(
-            detector.score, threat, attacked, queries=QUERIES, seed=seed, good_enough=detector.threshold
+            detector.score, threat, sampled, queries=QUERIES, seed=seed, good_enough=detector.threshold
         )
-        survived = (lowest > detector.threshold).numpy()
-        worst = np.average(survived | sample.always_alerts, weights=weight[weight > 0])
-        rows.append([alerts[is_attack].mean(), alerts[~is_attack].mean(), worst])
+        return np.average((lowest > detector.threshold).numpy() | sample.always_alerts, weights=weight[weight > 0])
+
+    for detector, is_attacked in zip(blue_detectors(arena, blues), attacked, strict=True):
+        alerts = (detector.score(x) > detector.threshold).numpy()[place] | test.always_alerts
+        rows.append(
+            [alerts[is_attack].mean(), alerts[~is_attack].mean(), worst_case(detector) if is_attacked else math.nan]
+        )
     return 100 * pd.DataFrame(rows, columns=["detection", "false positives", "worst case"])

@@ -62,7 +62,7 @@ class Clock(NamedTuple):
     longest: float = 0.0
 
     @classmethod
-    def of(cls, durations: Tensor) -> "Clock":
+    def of(cls, durations: Tensor) -> Clock:
         return cls(float(max(1, np.gcd.reduce(durations.long().numpy()))), float(durations.max()))
 
 

@@ -113,7 +113,7 @@ class Edits:
 
     def each_scaled(self, factor: float) -> dict[str, Self]:
         scaled = {name: self.with_budget(**{name: self.budget.scaled(name, factor)}) for name in asdict(self.budget)}
-        return {name: threat for name, threat in scaled.items() if threat != self}
+        return {name: threat for name, threat in scaled.items() if threat.budget != self.budget}
 
     def with_budget(self, **changes: Any) -> Self:
         return replace(self, budget=replace(self.budget, **changes))

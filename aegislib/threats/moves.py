@@ -105,7 +105,7 @@ class _Sample(NamedTuple):
     least: Tensor
     largest: Tensor
 
-    def with_more(self, added: Tensor, value: Tensor) -> "_Sample":
+    def with_more(self, added: Tensor, value: Tensor) -> _Sample:
         """With `added` more values, all equal."""
         count, freedom = self.count + added, (self.count + added - 1).clamp(min=1)
         variance = self.variance * ((self.count - 1).clamp(min=1) / freedom)
@@ -117,7 +117,7 @@ class _Sample(NamedTuple):
             self.largest.maximum(any_of(added) * value),
         )
 
-    def raised(self, value: Tensor, by: Tensor) -> "_Sample":
+    def raised(self, value: Tensor, by: Tensor) -> _Sample:
         """With one of its values raised. Its least and largest are left to the caller."""
         count = self.count.clamp(min=1)
         squares = by * (2 * (value - self.mean) + by * (1 - 1 / count)) * (count > 1)  # one value has no spread
