@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+from compression import zstd
 
 import fastavro
 import pandas as pd
@@ -49,7 +50,9 @@ def labels(tmp_path):
 def test_events_become_labelled_rows_and_windows(labels, monkeypatch, at_once):
     monkeypatch.setattr(darpa, "EVENTS_AT_ONCE", at_once)
     (labels / "a.json.gz").write_bytes(gzip.compress(LINES.encode()))
+    (labels / "a.json.zst").write_bytes(zstd.compress(LINES.encode()))
     rows = read_e3([labels / "a.json.gz"], labels)
+    assert read_e3([labels / "a.json.zst"], labels).drop(columns="source").equals(rows.drop(columns="source"))
     assert rows["label"].tolist() == ["Nginx_Backdoor_06", "benign", "benign"]  # a label holds only during its attack
     assert rows[["duration", "fwd_bytes", "bwd_bytes", "protocol"]].to_numpy().tolist() == [
         [2000, 100, 40, 0],

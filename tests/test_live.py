@@ -62,7 +62,7 @@ def test_a_pipe_is_answered_line_by_line_as_the_file_is(following, lines, scan_l
     assert "which lacks a start time" in said and "is not a number" in said
     assert "skipped the row that starts 'a broken line'" in said and "the last line, which is cut short" in said
     piped, whole = (
-        pd.read_csv(io.BytesIO(b"".join(answered)), float_precision="round_trip"),
+        pd.read_csv(io.BytesIO(b"".join(answered))),
         context_policy.score(scan_log),
     )
     assert piped["score"].equals(whole["score"][:400]) and piped["reason"].fillna("").equals(whole["reason"][:400])

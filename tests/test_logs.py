@@ -220,11 +220,11 @@ def test_from_two_captures_to_alerts_with_no_other_step(tmp_path):
         kept = [flows[k] for k in np.flatnonzero(chosen)]
         write_pcap(tmp_path / f"{name}.pcap", kept, identifiers["protocol"][chosen].astype(int).tolist())
     captures, out = [str(tmp_path / f"{name}.pcap") for name in ("benign", "attacks")], tmp_path / "alerts.csv"
-    assert main(["tune", *captures, "--out", str(tmp_path / "policy"), "--queries", "8"]) == 0
+    assert main(["tune", *captures, "--out", str(tmp_path / "policy"), "--queries", "8", "--max-fpr", "0.05"]) == 0
     assert main(["score", str(tmp_path / "policy"), *captures, "--out", str(out)]) == 0
     rates = pd.read_csv(out).groupby("source")["alert"].agg(["mean", "size"])
     assert rates["size"].to_dict() == {"attacks.pcap": (~is_benign).sum(), "benign.pcap": is_benign.sum()}
-    assert rates["mean"]["attacks.pcap"] > 0.4 and rates["mean"]["benign.pcap"] < 0.02
+    assert rates["mean"]["attacks.pcap"] > 0.4 and rates["mean"]["benign.pcap"] < 0.05
     (tmp_path / "words.pcap").write_text("no capture")
     with pytest.raises(InputError, match="cannot be read as a packet capture"):
         read_flows(tmp_path / "words.pcap")

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Callable, Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -118,7 +118,11 @@ class _Fingerprint:
             return [value.__func__]
         if hasattr(value, "cache_info"):
             return [value.__wrapped__]
-        if inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
+        if (
+            inspect.ismodule(value)
+            or inspect.isclass(value)
+            or (inspect.isroutine(value) and type(value) is not partial)
+        ):
             return self._definition(value)
         try:  # the recipe by which `copy` would rebuild it, which nothing here runs
             recipe = value.__reduce_ex__(4)
@@ -151,6 +155,8 @@ class _Fingerprint:
 
 def _is_written(name: str, member: Any) -> bool:
     """Of a class's or a module's members: not one of those that Python keeps for itself."""
+    if name.startswith("__annotate"):  # it evaluates the annotations, and holds the whole class to do so
+        return False
     return inspect.isfunction(member) or not (name.startswith(("__", "_abc")) or inspect.ismemberdescriptor(member))
 
 

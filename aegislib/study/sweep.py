@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -75,6 +76,7 @@ def run_cells(
     if scheduler and missing:
         results = _on_dask(function, missing, scheduler)
     else:
+        warnings.filterwarnings("ignore", "A worker stopped")  # joblib replaces one that has grown by loading a dataset
         parallel = joblib.Parallel(
             1 if len(missing) < 2 else jobs or -1,
             return_as="generator_unordered",
