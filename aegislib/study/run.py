@@ -36,6 +36,11 @@ def hardware() -> str:
     return f"{processor or platform.machine()}, {os.cpu_count()} cores{card}, {platform.system()}"
 
 
+def _read(path: Path) -> pd.DataFrame:
+    """The copy joins its columns' blocks, of which a wide table has too many for pandas."""
+    return pd.read_csv(path, keep_default_na=False, na_values=[""]).copy()
+
+
 @dataclass
 class Run:
     """out: where `results/` and `figures/` go. None renders the committed results and writes nothing."""
@@ -116,7 +121,7 @@ class Run:
     def table(self, name: str, compute: Callable[[], pd.DataFrame]) -> pd.DataFrame:
         """A raw result. `compute` runs in this process, on every core, and is never served from the store."""
         path = self.file(f"{name}.csv", lambda: compute().to_csv(index=False, float_format="%.6g", lineterminator="\n"))
-        return pd.read_csv(path, keep_default_na=False, na_values=[""])
+        return _read(path)
 
     def file(self, name: str, compute: Callable[[], str | bytes]) -> Path:
         """The path of one of this notebook's results: written if computing, and checked against its record."""
@@ -134,7 +139,7 @@ class Run:
         if not records:
             raise InputError(f"{self.notebook} needs the results of notebook {name[:2]}: run that first")
         path = self._checked(f"{name}.csv", json.loads(records[0].read_text(encoding="utf-8")))
-        return pd.read_csv(path, keep_default_na=False, na_values=[""])
+        return _read(path)
 
     def _checked(self, name: str, record: dict[str, Any]) -> Path:
         path = self.results / name
