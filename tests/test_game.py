@@ -163,9 +163,28 @@ def test_a_run_meets_each_later_game_in_turn(arena):
     assert (steady["blue_payoff"] == drifting["blue_payoff"]).tolist() == [True] * 5 + [False] * 5
 
 
-def test_an_arena_needs_both_classes_in_every_part(parts):
-    with pytest.raises(aegislib.InputError, match="the test records must include"):
-        build_arena(*parts[:2], parts[2].benign, 0)
+def test_mistakes_are_named(arena, parts, flows):
+    blue = Emulator([arena]).untuned_blue()
+    mistakes = {
+        "the test records must include": lambda: build_arena(*parts[:2], parts[2].benign, 0),
+        "needs 100 benign validation records": lambda: build_arena(*Replay.of(flows[:300], windows=False).split(0), 0),
+        "must be a DataFrame": lambda: Replay.of("flows.csv", windows=False),
+        "a list of arenas": lambda: Emulator(arena),
+        "generations": lambda: Settings(generations=0),
+        "must be 9 numbers": lambda: blue_policy(arena, blue, parts[0]),
+        "from 0 to 1": lambda: blue_policy(arena, (blue[0, 0] - 1).tolist(), parts[0]),
+    }
+    for words, mistake in mistakes.items():
+        with pytest.raises(aegislib.InputError, match=words):
+            mistake()
+
+
+def test_each_part_says_where_its_flows_are(flows):
+    shuffled = flows.sample(frac=1, random_state=0)
+    parts = Replay.of(shuffled, windows=True).split(0)
+    assert sorted(np.concatenate([part.positions for part in parts])) == list(range(len(flows)))
+    held_out = Replay.of(shuffled.iloc[parts[2].positions], windows=True).records
+    torch.testing.assert_close(held_out.features(), parts[2].features())
 
 
 def test_alerting_on_everything_is_not_on_offer(game):

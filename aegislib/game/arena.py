@@ -115,6 +115,10 @@ def build_arena(train: Records, validation: Records, test: Records, seed: int) -
     for name, records in parts.items():
         if len(set(records.family == BENIGN)) < 2:
             raise InputError(f"the {name} records must include both benign ones and attacks")
+    if (count := len(validation.benign.family)) < 1 / MAX_FPR:
+        raise InputError(
+            f"a cap of {MAX_FPR:.0%} needs {1 / MAX_FPR:.0f} benign validation records, and there are {count}"
+        )
     names, moves = playing_families(train, validation, test), level_moves()
     trees = _trained(train, names, seed)
     benign = {part: _outputs(trees, parts[part].benign, moves[:1]) for part in ("validation", "test")}

@@ -14,6 +14,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from aegislib.errors import whole_number
 from aegislib.game.emulator import BLUE, RED, Emulator
 from aegislib.game.opponents import in_order
 from aegislib.game.surrogate import Surrogate, worth_evaluating
@@ -45,6 +46,10 @@ class Settings:
     adapt: bool = True
     rescore: bool = False
     evaluations: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, least in (("population", 4), ("generations", 1), ("refit_every", 1)):
+            vars(self)[name] = whole_number(name, getattr(self, name), least)
 
 
 class Coevolved(NamedTuple):

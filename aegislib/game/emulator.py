@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, one_hot
 
+from aegislib.errors import InputError
 from aegislib.game.arena import LEVELS, MAX_FPR, STEPS, Arena, alert_counts
 from aegislib.game.stages import STAGES
 
@@ -71,6 +72,9 @@ class Emulator:
         device: torch.device | str = "cpu",
         period: int | None = None,
     ) -> None:
+        if not isinstance(arenas, list | tuple) or not arenas:
+            raise InputError("an emulator takes a list of arenas, one for each run: `Emulator([arena])`")
+
         def stacked(name: str, period: int | None) -> list[Tensor]:
             each = (alert_counts(arena, name, period) for arena in arenas)
             return [torch.stack(tables).to(device) for tables in zip(*each, strict=True)]

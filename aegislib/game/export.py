@@ -2,11 +2,13 @@
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from aegislib.detectors.detector import part_of
 from aegislib.detectors.heads import Head, Heads
 from aegislib.detectors.trees import UNIT, Trees, joined_nodes
+from aegislib.errors import InputError
 from aegislib.flows.labels import BENIGN
 from aegislib.game.arena import MAX_FPR, Arena
 from aegislib.game.emulator import Emulator
@@ -30,6 +32,9 @@ def blue_detectors(arena: Arena, blues: Tensor) -> list[Heads]:
 
 def blue_policy(arena: Arena, blue: Tensor, records: Records) -> Policy:
     """records: those that the arena was built from. The responses are advice, kept in `metrics["response"]`."""
+    blue, size = torch.as_tensor(blue), 3 + len(arena["stages"])
+    if blue.shape != (size,) or not ((blue >= 0) & (blue <= 1)).all():
+        raise InputError(f"blue must be {size} numbers from 0 to 1, such as `brc_ashade_rf(...).blue[0, 0]`")
     moving, isolation, playbook = blue[:3].tolist()
     response = {"moving_target": moving, "isolation": isolation, "playbook": PLAYBOOKS[min(2, int(3 * playbook))]}
     threat, x, is_attack = records.under(Budget())[0], records.features(), records.family != BENIGN

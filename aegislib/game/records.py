@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from aegislib.errors import InputError
 from aegislib.flows.dataset import Dataset, dataset_of
 from aegislib.flows.labels import BENIGN, families
 from aegislib.flows.schema import schema_of
@@ -43,6 +44,11 @@ class Records:
     @cached_property
     def family(self) -> np.ndarray:
         return self.leaders().about["family"].to_numpy()
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Where their flows are in the DataFrame that was replayed, for its `iloc`."""
+        return np.sort(self.flows.about["row"])
 
     @property
     def always_alerts(self) -> np.ndarray:
@@ -108,6 +114,8 @@ class Replay:
     @classmethod
     def of(cls, flows: pd.DataFrame, *, windows: bool, attack_names: pd.Series | None = None) -> Replay:
         """Windows need a complete capture. attack_names: for each flow, the family to give it if it is an attack."""
+        if not isinstance(flows, pd.DataFrame) or flows.empty:
+            raise InputError("flows must be a DataFrame of labelled flows, as `read_flows` returns")
         family = families(flows)
         if attack_names is not None:
             family = family.mask(family.notna() & (family != BENIGN), attack_names)
