@@ -60,13 +60,14 @@ def tiny_datasets(flows, as_written, tmp_path, monkeypatch):
     files = [entry.file for name in catalog.LARGE for entry in catalog.entries(name)]
     for name in catalog.LARGE:
         (tmp_path / name).mkdir()
-    write_cicids(tmp_path / files[0], as_written.set_axis([*as_written.columns[:-1], "label"], axis=1))
+    write_cicids(tmp_path / files[0], as_written.rename(columns={"Label": "label"}))
     for k, file in enumerate(files[1:]):
         write_scenario(tmp_path / file, flows[flows.index * 13 // len(flows) == k], k + 1)
     lines = [f"{file}\tsha256:{file_digest(tmp_path / file)}\t\n" for file in files]
     (tmp_path / "manifest.tsv").write_text("file\tchecksum\turl\n" + "".join(lines))
     monkeypatch.setattr(catalog, "MANIFEST", tmp_path / "manifest.tsv")
     monkeypatch.setenv("AEGIS_DATA", str(tmp_path))
+    monkeypatch.setenv("AEGIS_PROGRESS", "0")
     yield
     profiles.load_flows.cache_clear()
     replay.cache_clear()
