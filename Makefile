@@ -1,5 +1,5 @@
-# Each target creates .venv when it is missing. Set PYTHON to choose the interpreter (3.14).
-PYTHON ?= python3
+# Each target creates .venv when it is missing. Set PYTHON to choose the interpreter.
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 
 .PHONY: reproduce lab test peers notebooks
