@@ -19,12 +19,10 @@ test: .venv/installed
 	$(BIN)/pytest --nbval notebooks
 
 # The libraries that the standard profile checks and times us against.
-# torchattacks pins an old requests and asks for torchvision, and needs neither. GROOT needs an older numpy.
+# torchattacks pins an old requests and asks for torchvision, and needs neither.
 peers: .venv/installed
 	$(BIN)/pip install --constraint requirements.txt --editable ".[peers]"
 	$(BIN)/pip install --no-deps torchattacks==3.5.1
-	$(PYTHON) -m venv .venv/groot
-	.venv/groot/bin/pip install groot-trees==0.0.17 "numpy<2" "scikit-learn<1.6"
 
 # Refresh the committed notebooks' outputs, and figures/, from results/.
 notebooks: .venv/installed
