@@ -1,8 +1,7 @@
 """The flow ensemble's neural member, a small perceptron on compressed and standardised features."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -56,22 +55,18 @@ class Perceptron(nn.Module):
         centre, radius = propagate(self.layers, (low + high) / 2, (high - low) / 2)
         return (centre[:, 0] - radius[:, 0] - ROUNDING_SLACK).sigmoid().float()
 
-    def fit(self, x: Tensor, loss: Callable[[Tensor, Tensor], Tensor], *, epochs: int, seed: int) -> Self:
-        """Standardise on `x`, train in float32, and freeze. loss: (the layers' outputs, their rows of x) -> loss."""
-        spread, self.centre = torch.std_mean(self.to(x.device).scaled(x), 0, correction=0)
-        self.spread = spread.clamp_min(1e-3)
-        inputs, layers = self.scaled(x).float().contiguous(), self.layers.float().requires_grad_()
-        schedule: dict[str, Any] = {"epochs": epochs, "batch": 256, "rate": 1e-2}
-        generator = torch.Generator(x.device).manual_seed(seed)
-        descend(layers, lambda rows, _: loss(layers(inputs[rows]), rows), len(x), generator=generator, **schedule)
-        layers.zero_grad()
-        return self.double().requires_grad_(False)
-
 
 def train_perceptron(x: Tensor, target: Tensor, seed: int) -> Perceptron:
-    """target: (n,), labels or probabilities. Training takes about 1,000 steps whatever n is."""
+    """target: (n,), labels or probabilities. It trains in float32, for about 1,000 steps whatever n is."""
+    network = Perceptron(x.shape[1], seed).to(x.device)
+    spread, network.centre = torch.std_mean(network.scaled(x), 0, correction=0)
+    network.spread = spread.clamp_min(1e-3)
+    inputs, layers = network.scaled(x).float().contiguous(), network.layers.float().requires_grad_()
 
-    def loss(logits: Tensor, rows: Tensor) -> Tensor:
-        return nn.functional.binary_cross_entropy_with_logits(logits[:, 0], target[rows].float())
+    def loss(rows: Tensor, _: float) -> Tensor:
+        return nn.functional.binary_cross_entropy_with_logits(layers(inputs[rows])[:, 0], target[rows].float())
 
-    return Perceptron(x.shape[1], seed).fit(x, loss, epochs=min(200, max(2, 256_000 // len(x))), seed=seed)
+    epochs, generator = min(200, max(2, 256_000 // len(x))), torch.Generator(x.device).manual_seed(seed)
+    descend(layers, loss, len(x), epochs=epochs, batch=256, rate=1e-2, generator=generator)
+    layers.zero_grad()
+    return network.double().requires_grad_(False)

@@ -179,11 +179,8 @@ def open_run(notebook: str, namespace: dict[str, Any], extra: Iterable[str] = ()
     if str(force).lower() not in ("true", "false"):
         raise InputError(f"force must be True or False, not {force!r}")
     # JupyterLab starts a kernel in the notebook's folder, and the commands are run one above it.
-    home = (
-        Path.cwd().parent
-        if (Path.cwd() / f"{notebook}.ipynb").is_file() and Path.cwd().name == "notebooks"
-        else Path.cwd()
-    )
+    here = Path.cwd()
+    home = here.parent if here.name == "notebooks" and (here / f"{notebook}.ipynb").is_file() else here
     os.environ.setdefault("AEGIS_PROGRESS", "1")  # a kernel has no terminal, where the bars would hide
     os.environ["AEGIS_DATA"] = os.environ.get("AEGIS_DATA") or str(home / "data")
     if data:
