@@ -147,6 +147,14 @@ def test_the_emulator_agrees_with_the_exported_detector_on_every_record(windows)
     assert quiet.detection.std() > 0.01 and (attacked.detection < quiet.detection).any()
 
 
+def test_a_record_that_ties_with_the_threshold_does_not_alert(arena, parts):
+    """The untuned threshold is the score of a benign validation record."""
+    game = Emulator([arena])
+    scores = blue_detectors(arena, game.untuned_blue()[0])[0].score(parts[1].benign.features())
+    false_positives = game(game.passive_red(), game.untuned_blue()).false_positives.item()
+    assert (scores == 0).any() and false_positives == pytest.approx((scores > 0).double().mean().item())
+
+
 def test_the_periods_share_out_the_records(arena):
     whole, periods = Emulator([arena]), [Emulator([arena], period=k) for k in range(PERIODS)]
     red, blue = random_policies(whole, 20)
