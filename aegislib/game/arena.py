@@ -115,7 +115,7 @@ def build_arena(train: Records, validation: Records, test: Records, seed: int) -
     for name, records in parts.items():
         if len(set(records.family == BENIGN)) < 2:
             raise InputError(f"the {name} records must include both benign ones and attacks")
-    if (count := len(validation.benign.family)) < 1 / MAX_FPR:
+    if (count := (validation.family == BENIGN).sum()) < 1 / MAX_FPR:
         raise InputError(
             f"a cap of {MAX_FPR:.0%} needs {1 / MAX_FPR:.0f} benign validation records, and there are {count}"
         )

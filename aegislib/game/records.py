@@ -50,7 +50,7 @@ class Records:
         """Where their flows are in the DataFrame that was replayed, for its `iloc`."""
         return np.sort(self.flows.about["row"])
 
-    @property
+    @cached_property
     def always_alerts(self) -> np.ndarray:
         """A flow that lacks a measurement alerts whatever its score. Its window does not."""
         return self.leaders().about["damaged"].to_numpy() & (self.windows is None)

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from aegislib.study.claims import NOT_REPRODUCED, PARTLY, REPRODUCED, UNEARNED, with_kinds
+from aegislib.study.claims import FINDINGS, NOT_REPRODUCED, PARTLY, REPRODUCED, UNEARNED, with_kinds
 from aegislib.study.run import Run
 
 PAPERS = {"A": "AAPO", "B": "BRC-ASHADE-RF"}
@@ -16,15 +16,8 @@ HEADINGS = {
     "ours": "questions that we added",
     "context": "context, which is not counted",
 }
-MARKS = {
-    REPRODUCED: "🟩",
-    "yes": "🟩",
-    PARTLY: "🟨",
-    "on some data": "🟨",
-    NOT_REPRODUCED: "🟥",
-    "no": "🟥",
-    UNEARNED: "🟦",
-}
+MARKS = {REPRODUCED: "🟩", PARTLY: "🟨", NOT_REPRODUCED: "🟥", UNEARNED: "🟦"}
+MARKS |= {finding: MARKS[verdict] for verdict, finding in FINDINGS.items()}
 
 
 def other_records(run: Run) -> dict[str, dict[str, Any]]:
