@@ -146,6 +146,14 @@ def test_the_key_follows_whatever_a_cell_names_or_is_given(source, monkeypatch):
     assert keys(1) == keys(1) and not {*keys(1)} & {*keys(2)}
 
 
+def test_stored_weights_give_the_next_cell_the_same_key_each_time(tmp_path):
+    def weights():
+        return {name: torch.zeros(1) for name in "abcdefghij"}
+
+    served = [run_cells(weights, [{}], Store(tmp_path))[0].value for _ in range(5)]
+    assert len({cell_key("code", {"weights": each}) for each in served}) == 1
+
+
 def test_a_cell_that_cannot_be_fingerprinted_is_refused():
     rows = (k for k in range(3))
     with pytest.raises(TypeError, match="generator, which cannot be fingerprinted"):

@@ -35,9 +35,10 @@ def decode(raw: bytes) -> Stored | None:
         return None
     head, _, body = raw[32:].partition(b"\n")
     about = json.loads(head)
-    return Stored(
-        pd.read_parquet(io.BytesIO(body)) if about["table"] else safetensors.torch.load(body), about["seconds"]
-    )
+    if about["table"]:
+        return Stored(pd.read_parquet(io.BytesIO(body)), about["seconds"])
+    # safetensors gives its names in a new order each time, which would change the key of a cell that takes them.
+    return Stored(dict(sorted(safetensors.torch.load(body).items())), about["seconds"])
 
 
 @dataclass(frozen=True)
