@@ -88,6 +88,6 @@ def audit(
         metrics["cheapest_edits"] = cheapest_edits(detector, threat, caught)
         metrics["leans_on"] = leaning(detector, case.inputs, caught, data.benign.distinct()[0], seed)
         steps.update()
-        metrics["tuned"] = _tuned(case, max_fpr, effort) if thorough else {"not_run": "it was not asked for"}
+        metrics["tuned"] = _tuned(case, max_fpr, effort) if thorough else {"not_run": "a quick audit leaves it out"}
     metrics |= {"max_fpr": max_fpr, "queries": effort.queries}
     return {"verdict": verdict(metrics, max_fpr)} | metrics

@@ -11,7 +11,7 @@ LISTED_COLUMNS = 6
 
 def _cheapest(family: dict[str, Any], found: dict[str, Any] | None) -> str:
     if found is None:
-        return "none is needed"
+        return "none is needed, since no flow is caught"
     if found["cheapest"]:
         return found["cheapest"]
     return "only several together" if family["worst_case_recall"] < family["clean_recall"] / 2 else "none was found"

@@ -71,7 +71,7 @@ class Totals:
         sources = by_source.agg(alerts=("count", "sum"), family=("family", "first"))
         if len(sources):
             some = "too many to count exactly" if self._forgot else f"{len(sources):,}"
-            lines.append(f"The sources with most alerts, of {some}:")
+            lines.append(f"Source addresses with alerts: {some}. These have the most:")
         for address, alerts, family in sources.nlargest(LISTED_SOURCES, "alerts").itertuples():
             lines.append(f"  {address[:45]!r:<42}{alerts:>12,}" + (f"  mostly {family[:60]!r}" if family else ""))
         return "\n".join(lines)

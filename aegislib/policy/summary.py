@@ -99,6 +99,6 @@ def summary_text(metrics: dict[str, Any]) -> str:
     lines.append(
         f"Of {rows['read']:,} rows read, {rows['duplicates']:,} repeat another, "
         f"{rows['unlabelled_or_ignored']:,} were unlabelled or ignored, "
-        f"and {rows['repaired']:,} lack a measurement, so they always alert."
+        f"and {rows['repaired']:,} lack a measurement{', so they always alert' if rows['repaired'] else ''}."
     )
     return "\n".join([*lines, labels_text(metrics["labels"])])
