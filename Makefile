@@ -1,11 +1,15 @@
 # Each target creates .venv when it is missing. Set PYTHON to choose the interpreter.
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
+# A process for each core, which takes one file at a time.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: reproduce lab test peers notebooks
+.PHONY: reproduce install lab test peers notebooks
 
 reproduce: .venv/installed
 	$(BIN)/aegis reproduce
+
+install: .venv/installed
 
 # JupyterLab serves the whole checkout, so that the notebooks' links reach docs/.
 lab: .venv/lab-installed
@@ -15,8 +19,8 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
-	$(BIN)/pytest --nbval notebooks
+	$(PYTEST)
+	$(PYTEST) --nbval notebooks
 
 # The libraries that the standard profile checks and times us against.
 # torchattacks pins an old requests and asks for torchvision, and needs neither.

@@ -10,12 +10,14 @@ from aegislib import minimize
 from aegislib.detectors.rules import ruled_alerts
 from aegislib.images.ball import Ball
 from aegislib.images.certificates import smoothed_radius
+from aegislib.images.classifier import classifier_tensors
 from aegislib.images.margins import MarginBank, share_safe
 from aegislib.images.optimum import best_thresholds
 from aegislib.images.pgd import accuracy, robust_accuracy
 from aegislib.images.queries import STRETCH, query_attack
 from aegislib.images.thresholds import threshold_reach
 from aegislib.study import claims
+from aegislib.study.literal import literal_search
 from aegislib.study.screening import morris_design, morris_effects
 from aegislib.study.tuners import TUNERS, accuracies, counted_thresholds
 
@@ -95,6 +97,18 @@ def test_aapo_finds_the_best_order_of_rules():
 
     assert errors(torch.tensor(list(itertools.permutations(range(5)))) / 5).median() > 0.1
     assert minimize(errors, [0] * 5, [1] * 5, method="aapo", evaluations=900).fun == 0
+
+
+def test_the_literal_search_attacks_trial_and_incumbent_in_every_generation(network, table):
+    size = {"population": 6, "generations": 5, "batch": 4, "restarts": 2, "steps": 3}
+    found = {
+        variant: literal_search(classifier_tensors(network), table, "mnist-5k", 50, 0.1, variant, size, 0)
+        for variant in ("full", "worst restart", "no inner attack")
+    }
+    assert found["full"]["generation"].tolist() == list(range(6))
+    assert [each["sample_steps"][0] for each in found.values()] == [(6 + 5 * 12) * 4 * 2 * 3] * 2 + [0]
+    # The first generation has the same candidates, batch and starts in every variant.
+    assert found["no inner attack"]["loss"][0] < found["full"]["loss"][0] < found["worst restart"]["loss"][0]
 
 
 def test_islands_share_their_best():

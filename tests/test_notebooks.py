@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import unquote
 
 import nbformat
 import pandas as pd
@@ -160,6 +161,19 @@ def test_the_committed_study_is_whole_and_names_no_machine():
         cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
         assert all(cell.execution_count for cell in cells) and any(cell.outputs for cell in cells)
         assert not re.search(r"[\s\"'](/(home|root|tmp|work|Users)/)", json.dumps(cells))
+
+
+def test_every_notebook_ends_in_words_and_its_links_lead_somewhere():
+    def prose(path):
+        return "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown")
+
+    for path in notebook_paths():
+        assert nbformat.read(path, 4).cells[-1].cell_type == "markdown", path.name
+        for file, heading in re.findall(r"\]\(([\w./-]+)#?([^)]*)\)", prose(path)):
+            target = path.parent / file
+            assert target.is_file(), file
+            if heading and target.suffix == ".ipynb":  # JupyterLab's anchor is the heading, with dashes for spaces
+                assert f"##-{unquote(heading)}" in prose(target).replace(" ", "-").splitlines(), heading
 
 
 def test_the_committed_best_model_is_as_reported(real_data):

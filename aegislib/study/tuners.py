@@ -77,12 +77,6 @@ def counted_thresholds(
     return fit(method, next(losses), next(losses), -reach, reach, start=0 * reach, **settings)
 
 
-def half_of(table: dict[str, Tensor], seed: int) -> dict[str, Tensor]:
-    """The rows that one seed tunes on. Every method gets the same ones."""
-    rows = torch.randperm(len(table["y"]), generator=torch.Generator().manual_seed(seed))[: len(table["y"]) // 2]
-    return {name: column[rows] for name, column in table.items()}
-
-
 def accuracies(table: dict[str, Tensor], thresholds: Tensor) -> dict[str, float]:
     """Clean and robust accuracy on a margin table, in percent."""
     safe = {
