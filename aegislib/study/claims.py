@@ -28,7 +28,7 @@ ATTACKED = "x"  # ends the id of a claim that is judged a second time, on detect
 # The rows that are not a paper's own claims. A4d repeats A8b, and B7b repeats B7a.
 KINDS = {
     "admitted": "A6b A7b A7c A12a",
-    "ours": "A10e A10f A14a A14b A14c A14d B2f B2g B2h B6f B6g B7c",
+    "ours": "A5 A10e A10f A14a A14b A14c A14d B2f B2g B2h B6f B6g B7c",
     "context": "A1 A2 A4c A4d A13a B1 B7b",
 }
 FINDINGS = {REPRODUCED: "yes", PARTLY: "on some data", NOT_REPRODUCED: "no"}
