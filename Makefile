@@ -1,8 +1,6 @@
 # Each target creates .venv when it is missing. Set PYTHON to choose the interpreter.
 PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
-# A process for each core, which takes one file at a time.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: reproduce install lab test peers notebooks
 
@@ -15,12 +13,13 @@ install: .venv/installed
 lab: .venv/lab-installed
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/00_overview.ipynb
 
+# The notebooks are checked one at a time, since kernels that start together can pick the same port.
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(PYTEST)
-	$(PYTEST) --nbval notebooks
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --nbval notebooks
 
 # The libraries that the standard profile checks and times us against.
 # torchattacks pins an old requests and asks for torchvision, and needs neither.

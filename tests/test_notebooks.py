@@ -124,7 +124,7 @@ def test_a_corrupted_result_fails_nbval(tmp_path):
         )
     result = tmp_path / "results/13_ablation.csv"
     table = pd.read_csv(result)
-    table.assign(robust=table["robust"] + 1).to_csv(result, index=False)
+    table.assign(robust=table["robust"] + (table["variant"] == "full")).to_csv(result, index=False)
     # Even with its checksum forged, the stored outputs give it away.
     record = json.loads((path := tmp_path / "results/provenance/13_aapo_ablation.json").read_text())
     record["files"][result.name] = file_digest(result)
@@ -135,14 +135,17 @@ def test_a_corrupted_result_fails_nbval(tmp_path):
     assert done.returncode == 1 and "Cell outputs differ" in done.stdout and " passed" in done.stdout
 
 
-def test_verify_accepts_small_differences_and_names_large_ones(quick, tmp_path, capsys):
+def test_verify_refuses_another_profile(quick, capsys):
     assert main(["verify", str(quick)]) == 2 and "--profile standard" in capsys.readouterr().err
+
+
+def test_verify_accepts_small_differences_and_names_large_ones(tmp_path, capsys):
     shutil.copytree(ROOT / "results", tmp_path / "results")
     claims, record = tmp_path / "results/11_claims.csv", tmp_path / "results/provenance/11_aapo_comparison.json"
     table = pd.read_csv(claims, dtype=str).set_index("id")
     for change, status in ((1, 0), (3, 1)):
         moved = table.copy()
-        moved.loc["A4c", "ours"] = str(float(table.loc["A4c", "ours"]) - change)
+        moved.loc["A4c", "ours"] = str(float(table.loc["A4c", "ours"].split()[0]) - change)
         moved.to_csv(claims)
         assert main(["verify", str(tmp_path)]) == 2
         described = json.loads(record.read_text())
@@ -168,7 +171,8 @@ def test_every_notebook_ends_in_words_and_its_links_lead_somewhere():
         return "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown")
 
     for path in notebook_paths():
-        assert nbformat.read(path, 4).cells[-1].cell_type == "markdown", path.name
+        last = nbformat.read(path, 4).cells[-1]
+        assert last.cell_type == "markdown" or "text/markdown" in last.outputs[-1].data, path.name
         for file, heading in re.findall(r"\]\(([\w./-]+)#?([^)]*)\)", prose(path)):
             target = path.parent / file
             assert target.is_file(), file
