@@ -181,10 +181,21 @@ def test_mistakes_are_named(arena, parts, flows):
         "generations": lambda: Settings(generations=0),
         "must be 9 numbers": lambda: blue_policy(arena, blue, parts[0]),
         "from 0 to 1": lambda: blue_policy(arena, (blue[0, 0] - 1).tolist(), parts[0]),
+        "other features": lambda: blue_policy(arena, blue[0, 0], Replay.of(flows, windows=False).records),
     }
     for words, mistake in mistakes.items():
         with pytest.raises(aegislib.InputError, match=words):
             mistake()
+
+
+def test_the_game_takes_the_users_own_labels(flows):
+    codes = flows["label"].str.lower().map(lambda name: "7" if name == "benign" else str(10 + len(name)))
+    with pytest.raises(aegislib.InputError, match="say which is benign"):
+        Replay.of(flows.assign(label=codes), windows=False)
+    left_out = codes.min()
+    family = Replay.of(flows.assign(label=codes), windows=False, benign="7", ignore=left_out).records.family
+    assert (family == "benign").sum() == (codes == "7").sum() > 0
+    assert len(family) == (codes != left_out).sum()
 
 
 def test_each_part_says_where_its_flows_are(flows):

@@ -108,8 +108,8 @@ def alert_counts(arena: Arena, name: str, period: int | None = None) -> tuple[Te
 def build_arena(train: Records, validation: Records, test: Records, seed: int) -> Arena:
     """Train the detector, and tally its outputs on all the validation and all the test records.
 
-    Beside the trees and the tallies, it holds each family's stage, and the STEPS thresholds. The middle one just
-    keeps the cap on the validation records.
+    Beside the trees and the tallies, it holds the records' layout, each family's stage, and the STEPS thresholds. The
+    middle one just keeps the cap on the validation records.
     """
     parts = {"training": train, "validation": validation, "test": test}
     for name, records in parts.items():
@@ -128,6 +128,7 @@ def build_arena(train: Records, validation: Records, test: Records, seed: int) -
         raise InputError(f"over {MAX_FPR:.0%} of the benign validation flows lack a measurement, and so always alert")
     arena = numbered([each.nodes for each in trees])
     arena |= {"stages": torch.tensor([stage_of(name) for name in names]), "thresholds": thresholds}
+    arena["layout"] = torch.tensor(train.layout)
     for part, outputs in benign.items():
         attacks = parts[part].attacks
         edited, family = _outputs(trees, attacks, moves), family_numbers(attacks, names)

@@ -35,6 +35,8 @@ def blue_policy(arena: Arena, blue: Tensor, records: Records) -> Policy:
     blue, size = torch.as_tensor(blue), 3 + len(arena["stages"])
     if blue.shape != (size,) or not ((blue >= 0) & (blue <= 1)).all():
         raise InputError(f"blue must be {size} numbers from 0 to 1, such as `brc_ashade_rf(...).blue[0, 0]`")
+    if records.layout != arena["layout"]:
+        raise InputError("these records have other features than the arena's: give those that it was built from")
     moving, isolation, playbook = blue[:3].tolist()
     response = {"moving_target": moving, "isolation": isolation, "playbook": PLAYBOOKS[min(2, int(3 * playbook))]}
     threat, x, is_attack = records.under(Budget())[0], records.features(), records.family != BENIGN

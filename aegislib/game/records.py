@@ -1,5 +1,6 @@
 """What the emulator replays: labelled records, which are single flows or one-second windows of them."""
 
+import zlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -54,6 +55,11 @@ class Records:
     def always_alerts(self) -> np.ndarray:
         """A flow that lacks a measurement alerts whatever its score. Its window does not."""
         return self.leaders().about["damaged"].to_numpy() & (self.windows is None)
+
+    @property
+    def layout(self) -> int:
+        """A checksum of their features' names. A detector reads only records of the layout that it was trained on."""
+        return zlib.crc32(",".join(self.under(RED_BUDGET)[0].schema.feature_names).encode())
 
     @property
     def attacks(self) -> Records:
@@ -112,11 +118,23 @@ class Replay:
     records: Records
 
     @classmethod
-    def of(cls, flows: pd.DataFrame, *, windows: bool, attack_names: pd.Series | None = None) -> Replay:
-        """Windows need a complete capture. attack_names: for each flow, the family to give it if it is an attack."""
+    def of(
+        cls,
+        flows: pd.DataFrame,
+        *,
+        windows: bool,
+        benign: str | None = None,
+        ignore: str | None = None,
+        attack_names: pd.Series | None = None,
+    ) -> Replay:
+        """Windows need a complete capture.
+
+        benign, ignore: patterns of labels, as in `tune`.
+        attack_names: for each flow, the family to give it if it is an attack.
+        """
         if not isinstance(flows, pd.DataFrame) or flows.empty:
             raise InputError("flows must be a DataFrame of labelled flows, as `read_flows` returns")
-        family = families(flows)
+        family = families(flows, benign, ignore)
         if attack_names is not None:
             family = family.mask(family.notna() & (family != BENIGN), attack_names)
         data, _ = dataset_of(flows.reset_index(drop=True), family, schema_of(flows))
