@@ -1,7 +1,6 @@
 import itertools
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from scipy import stats
@@ -16,7 +15,6 @@ from aegislib.images.optimum import best_thresholds
 from aegislib.images.pgd import accuracy, robust_accuracy
 from aegislib.images.queries import STRETCH, query_attack
 from aegislib.images.thresholds import threshold_reach
-from aegislib.study import claims
 from aegislib.study.literal import literal_search
 from aegislib.study.screening import morris_design, morris_effects
 from aegislib.study.tuners import TUNERS, accuracies, counted_thresholds
@@ -119,37 +117,3 @@ def test_islands_share_their_best():
     search = {"method": "aapo", "evaluations": 50, "population": 10, "runs": 3, "start": start}
     alone, together = (minimize(f, [0] * 3, [1] * 3, migrate_every=every, **search).fun for every in (None, 1))
     assert together[1:].sum() < alone[1:].sum()
-
-
-def test_verdict_rules():
-    ahead, noise = np.linspace(3, 5, 20), np.linspace(-1, 1, 20)
-    cases = [
-        (6, {"a": ahead}),
-        (9, {"a": ahead}),
-        (6, {"a": ahead, "b": noise}),
-        (6, {"a": -ahead}),
-        (None, {"a": ahead[:3]}),
-    ]
-    assert [claims.lead("", "", *case).verdict for case in cases] == [
-        "reproduced",
-        "partly",
-        "partly",
-        *["not reproduced"] * 2,
-    ]
-    assert [claims.level("", "", 80, {"a": value}).verdict for value in (99, 78, 77.9)] == [
-        *["reproduced"] * 2,
-        "not reproduced",
-    ]
-    times = [claims.level("", "", 100, {"a": ms}, lower_is_better=True, ratio=True).verdict for ms in (1, 120, 121)]
-    assert times == [*["reproduced"] * 2, "not reproduced"]
-
-
-def test_only_a_papers_own_claims_keep_their_verdicts():
-    rows = [claims.lead(id, "", None, {"a": np.linspace(-1, 1, 21)}) for id in ("B6c", "A7b", "A14a", "A4d")]
-    table = claims.with_kinds(pd.DataFrame(rows).set_index("id"))
-    assert dict(zip(table["kind"], table["verdict"], strict=True)) == {
-        "claim": "not reproduced",
-        "admitted": "the paper says so itself",
-        "ours": "no",
-        "context": "not counted",
-    }

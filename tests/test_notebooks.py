@@ -11,6 +11,7 @@ from urllib.parse import unquote
 import nbformat
 import pandas as pd
 import pytest
+from scipy.stats import wilcoxon
 
 import aegislib
 from aegislib.cli import main
@@ -164,6 +165,25 @@ def test_the_committed_study_is_whole_and_names_no_machine():
         cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
         assert all(cell.execution_count for cell in cells) and any(cell.outputs for cell in cells)
         assert not re.search(r"[\s\"'](/(home|root|tmp|work|Users)/)", json.dumps(cells))
+
+
+def test_each_committed_verdict_has_a_control_that_gets_another():
+    ledger = pd.read_csv(ROOT / "results/claims.csv", keep_default_na=False).set_index("id")
+    tested = ledger.query("kind in ['claim', 'attacked'] and verdict != 'not testable' and data != 'arithmetic'")
+    other = tested["control"].str.rpartition(": ")[2]
+    assert len(tested) > 60 and list(tested.index[(other == "") | (other == tested["verdict"])]) == []
+
+
+def test_tuning_can_help_in_the_committed_game_and_chance_does_not():
+    """A red that is aimed at no tuning alone is no test of a random policy against it."""
+    table = pd.read_csv(ROOT / "results/20_controls.csv")
+    for _, own in table.groupby("data"):
+        payoff = own.pivot(index="seed", columns=["red", "blue"], values="payoff")
+        pairs = [(red, "best reply", "no tuning") for red in ("as captured", "aimed at no tuning")]
+        pairs += [(red, "no tuning", "random") for red in ("as captured", "aimed at each policy")]
+        for red, better, worse in pairs:
+            ahead = payoff[red, better] - payoff[red, worse]
+            assert ahead.mean() > 0 and wilcoxon(ahead).pvalue < 0.01, (red, better)
 
 
 def test_every_notebook_ends_in_words_and_its_links_lead_somewhere():

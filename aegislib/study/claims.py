@@ -4,9 +4,11 @@ A claimed lead or loss is reproduced if ours has its sign, is significant (Wilco
 is at least half its size on every dataset; partly if it is significant on some, or smaller. A claimed level is
 reproduced if ours is within 2 points of it or better, and a time or ratio if within 20% or better. A level that
 doing nothing also reaches is not the method's doing. Only a paper's own claims count for or against it.
+
+A verdict's control is other figures put to the same rule, to show that the rule could have answered otherwise.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +34,7 @@ KINDS = {
     "context": "A1 A2 A4c A4d A13a B1 B7b",
 }
 FINDINGS = {REPRODUCED: "yes", PARTLY: "on some data", NOT_REPRODUCED: "no"}
+MIXED = "its own parts: some pass and some fail"
 
 
 class Claim(NamedTuple):
@@ -41,6 +44,7 @@ class Claim(NamedTuple):
     ours: str
     data: str
     verdict: str
+    control: str = ""  # what it is, and after a colon what the rule says of it
 
 
 def with_interval(values: Any) -> str:
@@ -49,17 +53,39 @@ def with_interval(values: Any) -> str:
     return f"{mean:.3g}" + (f" [{low:.3g}, {high:.3g}]" if len(values) > 1 else "")
 
 
-def _verdict(full: list[bool], some: list[bool]) -> str:
-    return REPRODUCED if all(full) else PARTLY if any(some) else NOT_REPRODUCED
+def _verdict(checks: Any) -> str:
+    return REPRODUCED if np.all(checks) else PARTLY if np.any(checks) else NOT_REPRODUCED
+
+
+def _control(checks: Any, control: tuple[str, Any] | None) -> str:
+    """control: its name and its own checks. Checks that differ among themselves need no other."""
+    if control is not None:
+        return f"{control[0]}: {_verdict(control[1])}"
+    return MIXED if _verdict(checks) == PARTLY else ""
+
+
+def _lead_verdict(paper: float | None, samples: list[np.ndarray]) -> str:
+    means = np.array([each.mean() for each in samples])
+    shown = (holm([wilcoxon_p(each) for each in samples]) <= 0.05) & (means > 0)
+    return PARTLY if shown.all() and (means < (paper or 0) / 2).any() else _verdict(shown)
 
 
 def lead(id: str, item: str, paper: float | None, differences: Mapping[str, Any]) -> Claim:
-    """paper: the claimed lead in points, or None if it gives no size. differences: paired, for each dataset."""
-    means = np.array([np.mean(each) for each in differences.values()])
-    shown = (holm([wilcoxon_p(each) for each in differences.values()]) <= 0.05) & (means > 0)
-    ours = "; ".join(map(with_interval, differences.values()))
-    verdict = _verdict(list(shown & (means >= (paper or 0) / 2)), list(shown))
-    return Claim(id, item, "ahead" if paper is None else f"{paper:g}", ours, "; ".join(differences), verdict)
+    """paper: the claimed lead in points, or None if it gives no size. differences: paired, for each dataset.
+
+    The control of a lead that we find is the same differences with random signs. That of any other is the same
+    spread about the claimed lead, or about one standard deviation, and so tells whether we had the seeds to see it.
+    """
+    samples = [np.asarray(each, float) for each in differences.values()]
+    verdict = _lead_verdict(paper, samples)
+    if verdict == REPRODUCED:
+        draws = np.random.default_rng(0)
+        name, others = "random signs", [each * draws.choice([-1, 1], len(each)) for each in samples]
+    else:
+        name = "a planted lead of one standard deviation" if paper is None else "the claimed lead, planted"
+        others = [each - each.mean() + (paper or each.std()) for each in samples]
+    ours, control = "; ".join(map(with_interval, samples)), f"{name}: {_lead_verdict(paper, others)}"
+    return Claim(id, item, "ahead" if paper is None else f"{paper:g}", ours, "; ".join(differences), verdict, control)
 
 
 def level(
@@ -71,21 +97,27 @@ def level(
     lower_is_better: bool = False,
     ratio: bool = False,
     untuned: Mapping[str, Any] | None = None,
+    control: tuple[str, Any] | None = None,
 ) -> Claim:
-    """values: in the paper's unit (percent, unless it is a time or a `ratio`), for each dataset. untuned: the same,
-    for doing nothing."""
+    """values: in the paper's unit (percent, unless it is a time or a `ratio`), for each dataset.
+
+    untuned: the same, for doing nothing. It is the control wherever it reaches the level too.
+    control: a name, and one sample of values that should get another verdict.
+    """
     slack, sign = 0.2 * paper if ratio else 2, -1 if lower_is_better else 1
 
-    def met(table: Mapping[str, Any]) -> list[bool]:
-        return [bool(sign * (np.mean(each) - paper) >= -slack) for each in table.values()]
+    def met(samples: Iterable[Any]) -> list[bool]:
+        return [bool(sign * (np.mean(each) - paper) >= -slack) for each in samples]
 
-    ours, verdict = list(map(with_interval, values.values())), _verdict(met(values), met(values))
+    ours, checks = list(map(with_interval, values.values())), met(values.values())
+    verdict, other = _verdict(checks), control and (control[0], met([control[1]]))
     if untuned is not None:
         ours = [
             f"{text}, and {np.mean(untuned[data]):.3g} with no tuning" for data, text in zip(values, ours, strict=True)
         ]
-        verdict = UNEARNED if any(met(values)) and np.less_equal(met(values), met(untuned)).all() else verdict
-    return Claim(id, item, f"{paper:g}", "; ".join(ours), "; ".join(values), verdict)
+        if any(checks) and np.less_equal(checks, met(untuned.values())).all():
+            verdict, other = UNEARNED, ("no tuning", met(untuned.values()))
+    return Claim(id, item, f"{paper:g}", "; ".join(ours), "; ".join(values), verdict, _control(checks, other))
 
 
 def paired(table: pd.DataFrame, measure: str, first: str, second: str, by: str = "entrant") -> dict[str, pd.Series]:
@@ -100,10 +132,14 @@ def both_ways(claims: Callable[[str], list[Claim]]) -> list[Claim]:
     return claims("detection") + [c._replace(id=c.id + ATTACKED, item=f"{c.item}, under attack") for c in again]
 
 
-def holds(id: str, item: str, paper: str, ours: str, data: str, checks: Any) -> Claim:
-    """A claim that is no single number: reproduced if all of `checks` are true, and partly if some are."""
-    met = [bool(each) for each in np.ravel(checks)]
-    return Claim(id, item, paper, ours, data, _verdict(met, met))
+def holds(
+    id: str, item: str, paper: str, ours: str, data: str, checks: Any, control: tuple[str, Any] | None = None
+) -> Claim:
+    """A claim that is no single number: reproduced if all of `checks` are true, and partly if some are.
+
+    control: a name, and the same checks on something that should get another verdict.
+    """
+    return Claim(id, item, paper, ours, data, _verdict(checks), _control(checks, control))
 
 
 def not_testable(id: str, item: str, paper: str, reason: str) -> Claim:
@@ -115,14 +151,18 @@ def drawn(id: str, item: str) -> Claim:
 
 
 def with_kinds(table: pd.DataFrame) -> pd.DataFrame:
-    """Rows by id, with their `kind`. Our questions get an answer in place of a verdict, and context gets neither."""
+    """Rows by id, with their `kind`. Only a paper's own claims keep a verdict and its control.
+
+    Our questions get an answer in its place.
+    """
     kinds = {id: kind for kind, ids in KINDS.items() for id in ids.split()}
     kind = pd.Series(
         [kinds.get(id, "attacked" if id.endswith(ATTACKED) else "claim") for id in table.index], table.index
     )
     verdict = table["verdict"].mask(kind == "ours", table["verdict"].map(FINDINGS))
     verdict = verdict.mask(kind == "admitted", "the paper says so itself").mask(kind == "context", "not counted")
-    return table.assign(verdict=verdict, kind=kind)
+    control = table["control"].where(kind.isin(["claim", "attacked"]), "")
+    return table.assign(verdict=verdict, control=control, kind=kind)
 
 
 def record_claims(run: Run, claims: list[Claim]) -> pd.DataFrame:

@@ -56,8 +56,8 @@ def as_markdown(ledger: pd.DataFrame, paper: str) -> str:
                 "",
                 f"### {PAPERS[paper]}: {heading}",
                 "",
-                "| Id | Item | The paper | We measure | Verdict |",
-                "|---" * 5 + "|",
+                "| Id | Item | The paper | We measure | Verdict | Its control |",
+                "|---" * 6 + "|",
             ]
         for id, row in rows.iterrows():
             verdict = f"{MARKS.get(row['verdict'], '⬜')} {row['verdict']}"
@@ -67,6 +67,7 @@ def as_markdown(ledger: pd.DataFrame, paper: str) -> str:
                 row["paper"],
                 _measured(row["ours"], row["data"]),
                 verdict,
+                row["control"] if pd.notna(row["control"]) else "",
             ]
             lines.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(lines)
