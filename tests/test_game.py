@@ -2,6 +2,7 @@ import io
 import itertools
 import socket
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -173,6 +174,7 @@ def test_a_run_meets_each_later_game_in_turn(arena):
 
 def test_mistakes_are_named(arena, parts, flows):
     blue = Emulator([arena]).untuned_blue()
+    other_meter = Replay.of(flows.assign(meter="cicflowmeter-original"), windows=True).records
     mistakes = {
         "the test records must include": lambda: build_arena(*parts[:2], parts[2].benign, 0),
         "needs 100 benign validation records": lambda: build_arena(*Replay.of(flows[:300], windows=False).split(0), 0),
@@ -182,6 +184,11 @@ def test_mistakes_are_named(arena, parts, flows):
         "must be 9 numbers": lambda: blue_policy(arena, blue, parts[0]),
         "from 0 to 1": lambda: blue_policy(arena, (blue[0, 0] - 1).tolist(), parts[0]),
         "other features": lambda: blue_policy(arena, blue[0, 0], Replay.of(flows, windows=False).records),
+        "another meter": lambda: blue_policy(arena, blue[0, 0], other_meter),
+        "parts of a replay": lambda: blue_policy(arena, blue[0, 0], flows),
+        "must be one arena": lambda: blue_policy([arena], blue[0, 0], parts[0]),
+        "from one replay": lambda: build_arena(*parts[:2], Replay.of(flows, windows=False).records, 0),
+        "no label matches 'pendng'": lambda: Replay.of(flows, windows=False, ignore="pendng"),
     }
     for words, mistake in mistakes.items():
         with pytest.raises(aegislib.InputError, match=words):
@@ -196,6 +203,21 @@ def test_the_game_takes_the_users_own_labels(flows):
     family = Replay.of(flows.assign(label=codes), windows=False, benign="7", ignore=left_out).records.family
     assert (family == "benign").sum() == (codes == "7").sum() > 0
     assert len(family) == (codes != left_out).sum()
+
+
+def test_an_exported_policy_reads_labels_as_its_game_did(arena, flows, tmp_path):
+    own = flows.assign(label=flows["label"].mask((flows["label"] == "BENIGN") & (flows.index % 2 == 0), "office"))
+    train = Replay.of(own, windows=True, benign="office|benign").split(0)[0]
+    blue_policy(arena, Emulator([arena]).untuned_blue()[0, 0], train).save(tmp_path)
+    found = aegislib.evaluate(aegislib.load_policy(tmp_path), own[:600], queries=8)
+    assert found["benign_rows"] == (flows["label"][:600] == "BENIGN").sum()
+
+
+@pytest.mark.parametrize("pattern", ["benign", "ignore"])
+def test_a_list_of_labels_is_not_taken_for_a_pattern(flows, policy, pattern):
+    for call in (aegislib.tune, partial(aegislib.evaluate, policy), partial(Replay.of, windows=False)):
+        with pytest.raises(aegislib.InputError, match=f"{pattern} must be one regular expression"):
+            call(flows, **{pattern: ["BENIGN"]})
 
 
 def test_each_part_says_where_its_flows_are(flows):

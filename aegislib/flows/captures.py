@@ -53,7 +53,7 @@ def capture_table(name: str, path: Path) -> Table:
     try:
         from nfstream import NFStreamer
     except ImportError:
-        raise InputError('reading a capture needs NFStream: run `pip install "aegislib[pcap]"`') from None
+        raise InputError("reading a capture needs NFStream: run `pip install nfstream`") from None
     if not path.stat().st_size:
         raise NotFlows("the file is empty")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -35,6 +35,8 @@ def _matching(names: pd.Index, pattern: str, what: str = "") -> np.ndarray:
 
     So `normal` matches neither `abnormal` nor `non-normal`, and `1` does not match `-1`.
     """
+    if not np.isscalar(pattern):  # written out, a list would be a class of single letters
+        raise InputError(f"{what} must be one regular expression, such as 'first|second', and not {pattern!r}")
     start = r"(?<![^\W_])"
     not_negated = rf"(?<!{start}no[nt][\W_])(?<!{start}(?:no|un)[\W_])"
     try:
@@ -69,6 +71,13 @@ def _refuse_unnamed_labels(columns: Iterable[str], otherwise: str) -> None:
 def _by_file(flows: pd.DataFrame) -> bool:
     """With no label column, the files are taken as one per class, and their names are the labels."""
     return "label" not in flows or bool(flows["label"].isna().all())
+
+
+def require_ignored(flows: pd.DataFrame, ignore: str) -> None:
+    """For callers that print no account of the labels, where a mistyped pattern would go unseen."""
+    names = pd.Index((file_stems(flows) if _by_file(flows) else flows["label"]).dropna().unique()).sort_values()
+    if not _matching(names, ignore, "ignore").any():
+        raise InputError(f"no label matches {ignore!r}: choose among {_listed(names)}")
 
 
 def _benign_labels(names: pd.Index, has_attempts: bool, left_out: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from aegislib.detectors.naming import naming_tree
 from aegislib.detectors.trees import Trees
 from aegislib.errors import InputError
 from aegislib.flows.labels import BENIGN
-from aegislib.game.records import Records
+from aegislib.game.records import Records, layout_of
 from aegislib.game.stages import stage_of
 from aegislib.policy.effort import Effort
 from aegislib.policy.training import PLAIN_RECIPE, Learner, side_by_side
@@ -111,7 +111,7 @@ def build_arena(train: Records, validation: Records, test: Records, seed: int) -
     Beside the trees and the tallies, it holds the records' layout, each family's stage, and the STEPS thresholds. The
     middle one just keeps the cap on the validation records.
     """
-    parts = {"training": train, "validation": validation, "test": test}
+    parts, layout = {"training": train, "validation": validation, "test": test}, layout_of(train, validation, test)
     for name, records in parts.items():
         if len(set(records.family == BENIGN)) < 2:
             raise InputError(f"the {name} records must include both benign ones and attacks")
@@ -128,7 +128,7 @@ def build_arena(train: Records, validation: Records, test: Records, seed: int) -
         raise InputError(f"over {MAX_FPR:.0%} of the benign validation flows lack a measurement, and so always alert")
     arena = numbered([each.nodes for each in trees])
     arena |= {"stages": torch.tensor([stage_of(name) for name in names]), "thresholds": thresholds}
-    arena["layout"] = torch.tensor(train.layout)
+    arena["layout"] = torch.tensor(layout)
     for part, outputs in benign.items():
         attacks = parts[part].attacks
         edited, family = _outputs(trees, attacks, moves), family_numbers(attacks, names)

@@ -12,7 +12,7 @@ from aegislib.errors import InputError
 from aegislib.flows.labels import BENIGN
 from aegislib.game.arena import MAX_FPR, Arena
 from aegislib.game.emulator import Emulator
-from aegislib.game.records import Records
+from aegislib.game.records import Records, layout_of
 from aegislib.policy.policy import Policy
 from aegislib.policy.reasons import Explainer
 from aegislib.threats.budget import Budget
@@ -32,11 +32,13 @@ def blue_detectors(arena: Arena, blues: Tensor) -> list[Heads]:
 
 def blue_policy(arena: Arena, blue: Tensor, records: Records) -> Policy:
     """records: those that the arena was built from. The responses are advice, kept in `metrics["response"]`."""
+    if not isinstance(arena, dict):
+        raise InputError("arena must be one arena, as `build_arena` returns")
     blue, size = torch.as_tensor(blue), 3 + len(arena["stages"])
     if blue.shape != (size,) or not ((blue >= 0) & (blue <= 1)).all():
         raise InputError(f"blue must be {size} numbers from 0 to 1, such as `brc_ashade_rf(...).blue[0, 0]`")
-    if records.layout != arena["layout"]:
-        raise InputError("these records have other features than the arena's: give those that it was built from")
+    if layout_of(records) != arena["layout"]:
+        raise InputError("these records have another meter or other features than those that built the arena")
     moving, isolation, playbook = blue[:3].tolist()
     response = {"moving_target": moving, "isolation": isolation, "playbook": PLAYBOOKS[min(2, int(3 * playbook))]}
     threat, x, is_attack = records.under(Budget())[0], records.features(), records.family != BENIGN
@@ -45,4 +47,5 @@ def blue_policy(arena: Arena, blue: Tensor, records: Records) -> Policy:
     detector = blue_detectors(arena, blue[None])[0].knowing(x[~is_attack])
     quantiles = np.quantile(detector.score(x[is_attack]).numpy(), (np.arange(100) + 0.5) / 100).tolist()
     metrics = {"response": response, "attack_score_quantiles": quantiles}
-    return Policy(detector, threat, MAX_FPR, metrics=metrics, explainer=explainer)
+    benign, ignore = records.patterns
+    return Policy(detector, threat, MAX_FPR, benign=benign, ignore=ignore, metrics=metrics, explainer=explainer)

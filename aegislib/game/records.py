@@ -11,7 +11,7 @@ from torch import Tensor
 
 from aegislib.errors import InputError
 from aegislib.flows.dataset import Dataset, dataset_of
-from aegislib.flows.labels import BENIGN, families
+from aegislib.flows.labels import BENIGN, families, require_ignored
 from aegislib.flows.schema import schema_of
 from aegislib.flows.splits import TEST, TRAIN, VALIDATION
 from aegislib.flows.windows import HostSeconds, Windows, group_windows, window_features
@@ -25,11 +25,15 @@ RED_BUDGET = Budget(reshape=1)  # red's controls only add to a flow
 
 @dataclass(frozen=True)
 class Records:
-    """windows: how the flows make up records, or None if each flow is one."""
+    """windows: how the flows make up records, or None if each flow is one.
+
+    patterns: the `benign` and `ignore` that their labels were read with.
+    """
 
     threat: Edits
     flows: Dataset
     windows: Windows | None = None
+    patterns: tuple[str | None, str | None] = (None, None)
 
     @classmethod
     def of(cls, flows: Dataset, windows: Windows | None = None) -> Records:
@@ -58,8 +62,9 @@ class Records:
 
     @property
     def layout(self) -> int:
-        """A checksum of their features' names. A detector reads only records of the layout that it was trained on."""
-        return zlib.crc32(",".join(self.under(RED_BUDGET)[0].schema.feature_names).encode())
+        """A checksum of their meter and features. A detector reads only records of the layout that it learnt from."""
+        schema = self.under(RED_BUDGET)[0].schema
+        return zlib.crc32(",".join([schema.meter.name, *schema.feature_names]).encode())
 
     @property
     def attacks(self) -> Records:
@@ -111,6 +116,15 @@ class Records:
         return window_features(self.threat.columns_after(rows, points), self.windows)
 
 
+def layout_of(*parts: Records) -> int:
+    """The layout that they share."""
+    if not all(isinstance(part, Records) for part in parts):
+        raise InputError("records must be parts of a replay, as `Replay.of(...).split(seed)` returns")
+    if len(layouts := {part.layout for part in parts}) > 1:
+        raise InputError("the records have different meters or features: take them all from one replay")
+    return layouts.pop()
+
+
 @dataclass(frozen=True)
 class Replay:
     """A dataset's records as they arrive, repeats included, ready to be split for any seed."""
@@ -135,10 +149,13 @@ class Replay:
         if not isinstance(flows, pd.DataFrame) or flows.empty:
             raise InputError("flows must be a DataFrame of labelled flows, as `read_flows` returns")
         family = families(flows, benign, ignore)
+        if ignore:
+            require_ignored(flows, ignore)
         if attack_names is not None:
             family = family.mask(family.notna() & (family != BENIGN), attack_names)
         data, _ = dataset_of(flows.reset_index(drop=True), family, schema_of(flows))
-        return cls(Records.of(data, group_windows(flows.iloc[data.about["row"]]) if windows else None))
+        records = Records.of(data, group_windows(flows.iloc[data.about["row"]]) if windows else None)
+        return cls(replace(records, patterns=(benign, ignore)))
 
     def split(self, seed: int) -> tuple[Records, ...]:
         parts = self.records.leaders().parts(seed, SHARES)

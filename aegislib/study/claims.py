@@ -80,7 +80,7 @@ def lead(id: str, item: str, paper: float | None, differences: Mapping[str, Any]
     verdict = _lead_verdict(paper, samples)
     if verdict == REPRODUCED:
         draws = np.random.default_rng(0)
-        name, others = "random signs", [each * draws.choice([-1, 1], len(each)) for each in samples]
+        name, others = "random signs", [each * draws.choice([-1.0, 1.0], len(each)) for each in samples]
     else:
         name = "a planted lead of one standard deviation" if paper is None else "the claimed lead, planted"
         others = [each - each.mean() + (paper or each.std()) for each in samples]
