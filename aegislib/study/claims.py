@@ -78,9 +78,10 @@ def lead(id: str, item: str, paper: float | None, differences: Mapping[str, Any]
     """
     samples = [np.asarray(each, float) for each in differences.values()]
     verdict = _lead_verdict(paper, samples)
+    others: list[np.ndarray]
     if verdict == REPRODUCED:
         draws = np.random.default_rng(0)
-        name, others = "random signs", [each * draws.choice([-1.0, 1.0], len(each)) for each in samples]
+        name, others = "random signs", [each * draws.choice([-1, 1], len(each)) for each in samples]
     else:
         name = "a planted lead of one standard deviation" if paper is None else "the claimed lead, planted"
         others = [each - each.mean() + (paper or each.std()) for each in samples]
