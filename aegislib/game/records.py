@@ -12,7 +12,7 @@ from torch import Tensor
 from aegislib.errors import InputError
 from aegislib.flows.dataset import Dataset, dataset_of
 from aegislib.flows.labels import BENIGN, families, require_ignored
-from aegislib.flows.schema import schema_of
+from aegislib.flows.schema import Schema, schema_of
 from aegislib.flows.splits import TEST, TRAIN, VALIDATION
 from aegislib.flows.windows import HostSeconds, Windows, group_windows, window_features
 from aegislib.threats.budget import Budget
@@ -61,9 +61,14 @@ class Records:
         return self.leaders().about["damaged"].to_numpy() & (self.windows is None)
 
     @property
+    def schema(self) -> Schema:
+        """That of a policy on such records."""
+        return self.threat.schema if self.windows is None else replace(self.threat.schema, context=HostSeconds())
+
+    @property
     def layout(self) -> int:
         """A checksum of their meter and features. A detector reads only records of the layout that it learnt from."""
-        schema = self.under(RED_BUDGET)[0].schema
+        schema = self.schema
         return zlib.crc32(",".join([schema.meter.name, *schema.feature_names]).encode())
 
     @property
@@ -83,10 +88,10 @@ class Records:
 
     def under(self, budget: Budget) -> tuple[Edits, Tensor]:
         """The threat model of a policy on such records, and these records as its rows."""
-        schema, clock = self.threat.schema, self.threat.clock
+        schema, clock = self.schema, self.threat.clock
         if self.windows is None:
             return Edits(schema, budget, clock), self.flows.rows
-        features, threat = self.features().double(), WindowEdits(replace(schema, context=HostSeconds()), budget, clock)
+        features, threat = self.features().double(), WindowEdits(schema, budget, clock)
         rows = torch.cat([torch.arange(len(features))[:, None], features], 1)
         return threat.among(self.flows.rows, rows[self.windows.owner], torch.tensor(self.flows.is_attack)), rows
 
