@@ -3,13 +3,13 @@
 import itertools
 import json
 import re
-from importlib import import_module
 
 import lightgbm
 import numpy as np
 import onnxmltools
 import pandas as pd
 import pytest
+import skl2onnx
 import torch
 import xgboost
 from onnxmltools.convert.common.data_types import FloatTensorType
@@ -61,7 +61,7 @@ def figures(metrics):
 
 
 @pytest.mark.parametrize("library", ["xgboost", "lightgbm", "scikit-learn"])
-def test_an_estimator_its_file_and_its_onnx_export_give_the_same_figures(zeek, tmp_path, library, monkeypatch):
+def test_an_estimator_its_file_and_its_onnx_export_give_the_same_figures(zeek, tmp_path, library):
     shape, later = [("x", FloatTensorType([None, len(NUMBERS)]))], zeek[1].fillna(0)
     zeek, forms = (zeek[0].fillna(0), later), [tmp_path / "model.onnx"]
     if library == "xgboost":
@@ -80,9 +80,7 @@ def test_an_estimator_its_file_and_its_onnx_export_give_the_same_figures(zeek, t
         )
     else:
         model = fitted(ensemble.RandomForestClassifier(11, random_state=0), zeek, bare=True)
-        for removed in ("PassiveAggressiveClassifier", "PassiveAggressiveRegressor"):  # skl2onnx still imports them
-            monkeypatch.setattr(f"sklearn.linear_model.{removed}", type(removed, (), {}), raising=False)
-        exported = import_module("skl2onnx").to_onnx(model, np.zeros((1, len(NUMBERS)), np.float32))
+        exported = skl2onnx.to_onnx(model, np.zeros((1, len(NUMBERS)), np.float32))
     forms[0].write_bytes(exported.SerializeToString())
 
     first, *others = (aegislib.audit(form, later, inputs=NUMBERS, **QUICK) for form in [model, *forms])
